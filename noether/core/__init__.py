@@ -1,0 +1,1 @@
+"""Schemas, models, optimizers, schedules and callbacks."""

@@ -1,0 +1,1 @@
+"""Config classes. See the end of this file."""

@@ -1,0 +1,115 @@
+"""The base of every config class, and the lookup from a `kind` to the class that validates its section."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, GetCoreSchemaHandler, model_validator
+from pydantic_core import CoreSchema, core_schema
+
+from noether.config.kinds import import_kind
+from noether.errors import ConfigError, did_you_mean
+
+ConfigT = TypeVar("ConfigT", bound=BaseModel)
+ClassT = TypeVar("ClassT", bound=type)
+
+
+class UnknownKeyError(ConfigError):
+    """A key that its section does not declare."""
+
+
+class StrictConfig(BaseModel):
+    """Refuses unknown keys, naming the nearest known one. Validators are built on first use, to keep imports quick."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True, protected_namespaces=(), arbitrary_types_allowed=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict) and cls.model_config.get("extra") == "forbid":
+            known = known_keys(cls)
+            for key in values:
+                if key not in known:
+                    raise UnknownKeyError(f"unknown key {key!r}", at=(key,), hint=did_you_mean(key, known))
+        return values
+
+
+def known_keys(config_class: type[BaseModel]) -> set[str]:
+    keys = set(config_class.model_fields)
+    for field in config_class.model_fields.values():
+        alias = field.validation_alias
+        choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
+        keys.update(choice for choice in choices if isinstance(choice, str))
+    return keys
+
+
+def ConfiguredBy(config_class: type[BaseModel]) -> Callable[[ClassT], ClassT]:
+    """Name the config class of a component whose constructor does not annotate it."""
+
+    def decorate(component: ClassT) -> ClassT:
+        component._configured_by = config_class  # type: ignore[attr-defined]
+        return component
+
+    return decorate
+
+
+def _first_annotation(component: type) -> Any:
+    for owner in component.__mro__:
+        constructor = vars(owner).get("__init__")
+        annotations = getattr(inspect.unwrap(constructor), "__annotations__", {}) if constructor else {}
+        for name, annotation in annotations.items():
+            if name == "return":
+                continue
+            if not isinstance(annotation, str):
+                return annotation
+            # Only this one is evaluated: the others may name types imported under TYPE_CHECKING.
+            try:
+                return eval(annotation.strip("'\""), vars(sys.modules[owner.__module__]))
+            except NameError:
+                return None
+    return None
+
+
+def find_config_class(component: Any, base: type[ConfigT]) -> type[ConfigT] | None:
+    """The subclass of `base` that configures a component: itself, its `ConfiguredBy` or its first annotation."""
+    if not isinstance(component, type):
+        return None
+    for candidate in (component, getattr(component, "_configured_by", None), _first_annotation(component)):
+        if isinstance(candidate, type) and issubclass(candidate, base):
+            return candidate
+    return None
+
+
+def resolve_config_class(kind: str, base: type[ConfigT]) -> type[ConfigT]:
+    config_class = find_config_class(import_kind(kind), base)
+    if config_class is None:
+        raise ConfigError(
+            f"{kind} is not configured by a {base.__name__}",
+            at=("kind",),
+            hint=f"Annotate the first argument of its __init__ with a subclass of {base.__name__}.",
+        )
+    return config_class
+
+
+@dataclass(frozen=True)
+class Discriminated:
+    """`Annotated` metadata that validates a dict with the config class of the `kind` it names."""
+
+    base: type[BaseModel]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        # Serialised as what it is, so that a dump keeps the fields that the subclass adds.
+        return core_schema.no_info_before_validator_function(
+            self._validate, handler(source), serialization=core_schema.simple_ser_schema("any")
+        )
+
+    def _validate(self, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if "_target_" in value:
+            value = {"kind" if key == "_target_" else key: item for key, item in value.items()}
+        if "kind" not in value:
+            raise ConfigError("the section has no 'kind'", hint="Add `kind: module.Class`.")
+        return resolve_config_class(value["kind"], self.base).model_validate(value)
