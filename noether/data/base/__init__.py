@@ -1,0 +1,1 @@
+"""The data set base class and its wrappers."""

@@ -1,0 +1,34 @@
+"""Errors about data. The advice is part of the message, since that is all that a loader's worker hands back."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from noether.errors import NoetherError, did_you_mean
+
+
+class DataError(NoetherError, ValueError):
+    """The data does not fit the component that was given it."""
+
+
+class MissingKeyError(NoetherError, KeyError):
+    """A sample, batch or data set lacks a key that was asked for."""
+
+    def __str__(self) -> str:
+        return self.message  # KeyError would put it in quotes
+
+
+class UnknownPropertyError(NoetherError, AttributeError):
+    """A property filter includes a name that the data set does not provide."""
+
+
+def with_suggestion(message: str, name: object, options: Iterable[object]) -> str:
+    return f"{message}. {did_you_mean(name, options) or ''}".rstrip()
+
+
+def require(values: Mapping[str, Any], key: str, reader: object, holder: str = "the sample") -> Any:
+    """`values[key]`, or an error that says who asked for it and offers the nearest key."""
+    try:
+        return values[key]
+    except KeyError:
+        message = f"{type(reader).__name__} needs {key!r}, which is not in {holder}"
+        raise MissingKeyError(with_suggestion(message, key, values)) from None

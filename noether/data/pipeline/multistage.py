@@ -1,0 +1,82 @@
+"""The pipeline of sample processors, collators and batch processors."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from noether import tree
+from noether.core.schemas.dataset import PipelineConfig
+from noether.core.schemas.lib import ConfiguredBy, find_config_class
+from noether.data.errors import DataError
+from noether.data.pipeline.base import NON_MUTATING, Collator
+from noether.data.pipeline.stacking import stack
+
+Stage = Callable[[Any], Any]
+Stages = Iterable[Stage] | Mapping[str, Stage] | None
+
+
+def _as_list(stages: Stages) -> list[Stage]:
+    return list(stages.values() if isinstance(stages, Mapping) else stages or ())
+
+
+def _name(stage: Stage) -> str:
+    return getattr(stage, "__name__", type(stage).__name__)
+
+
+@ConfiguredBy(PipelineConfig)
+class MultiStagePipeline(Collator):
+    """Runs each sample processor over all samples, merges what the collators return, then runs the batch processors.
+
+    The caller's samples are never modified. Without collators, samples are stacked as torch does; that is also what
+    a config gets by naming this class itself.
+    """
+
+    def __init__(
+        self,
+        collators: Stages | PipelineConfig = None,
+        sample_processors: Stages = None,
+        batch_processors: Stages = None,
+    ) -> None:
+        self.collators = [] if isinstance(collators, PipelineConfig) else _as_list(collators)
+        self.sample_processors = _as_list(sample_processors)
+        self.batch_processors = _as_list(batch_processors)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A constructor of its own names its config by annotation, which the bare config above must not override.
+        has_own_constructor = cls.__init__ is not MultiStagePipeline.__init__
+        if has_own_constructor and find_config_class(cls, PipelineConfig) is PipelineConfig:
+            cls._configured_by = None  # type: ignore[attr-defined]
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        stages = (*self.sample_processors, *self.collators, *self.batch_processors)
+        if not NON_MUTATING.issuperset(map(type, stages)):
+            samples = [tree.clone(sample) for sample in samples]
+        for processor in self.sample_processors:
+            samples = [processor(sample) for sample in samples]
+            if any(sample is None for sample in samples):
+                raise DataError(f"the sample processor {_name(processor)} returned None instead of the sample")
+        batch = self._collate(samples)
+        for processor in self.batch_processors:
+            batch = processor(batch)
+            if batch is None:
+                raise DataError(f"the batch processor {_name(processor)} returned None instead of the batch")
+        return batch
+
+    def get_sample_processor(self, predicate: Callable[[Any], bool]) -> Any:
+        matches = [processor for processor in self.sample_processors if predicate(processor)]
+        if len(matches) != 1:
+            raise ValueError(f"expected one sample processor to match, but {len(matches)} do")
+        return matches[0]
+
+    def _collate(self, samples: Sequence[Any]) -> Any:
+        if len(self.collators) <= 1:
+            return self.collators[0](samples) if self.collators else stack(samples)
+        batch: dict[str, Any] = {}
+        for collator in self.collators:
+            part = collator(samples)
+            if not isinstance(part, Mapping):
+                raise DataError(f"the collator {_name(collator)} returned a {type(part).__name__} instead of a dict")
+            if repeated := batch.keys() & part.keys():
+                raise DataError(f"the collator {_name(collator)} returns {min(repeated)!r}, as an earlier one does")
+            batch.update(part)
+        return batch
