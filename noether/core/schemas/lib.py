@@ -13,7 +13,7 @@ from noether.config.kinds import import_kind
 from noether.errors import ConfigError, did_you_mean
 
 ConfigT = TypeVar("ConfigT", bound=BaseModel)
-ClassT = TypeVar("ClassT", bound=type)
+ComponentT = TypeVar("ComponentT", bound=Callable[..., Any])
 
 
 class UnknownKeyError(ConfigError):
@@ -45,10 +45,10 @@ def known_keys(config_class: type[BaseModel]) -> set[str]:
     return keys
 
 
-def ConfiguredBy(config_class: type[BaseModel]) -> Callable[[ClassT], ClassT]:
+def ConfiguredBy(config_class: type[BaseModel]) -> Callable[[ComponentT], ComponentT]:
     """Name the config class of a component whose constructor does not annotate it."""
 
-    def decorate(component: ClassT) -> ClassT:
+    def decorate(component: ComponentT) -> ComponentT:
         component._configured_by = config_class  # type: ignore[attr-defined]
         return component
 
@@ -74,9 +74,8 @@ def _first_annotation(component: type) -> Any:
 
 def find_config_class(component: Any, base: type[ConfigT]) -> type[ConfigT] | None:
     """The subclass of `base` that configures a component: itself, its `ConfiguredBy` or its first annotation."""
-    if not isinstance(component, type):
-        return None
-    for candidate in (component, getattr(component, "_configured_by", None), _first_annotation(component)):
+    annotation = _first_annotation(component) if isinstance(component, type) else None
+    for candidate in (component, getattr(component, "_configured_by", None), annotation):
         if isinstance(candidate, type) and issubclass(candidate, base):
             return candidate
     return None

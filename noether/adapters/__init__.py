@@ -1,0 +1,1 @@
+"""Plain PyTorch, Lightning and Hugging Face objects, presented as components."""

@@ -1,0 +1,114 @@
+"""Which parts of a batch are the model's inputs and which are the loss's targets. Doubt is an error, never a guess."""
+
+import inspect
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from noether import tree
+from noether.errors import ConfigError, KeyPath, did_you_mean
+
+WHOLE_BATCH = "*"
+_INPUTS: KeyPath = ("model", "forward_properties")
+_TARGETS: KeyPath = ("trainer", "target_properties")
+
+
+class ForwardSignature:
+    """What a module's `forward` accepts."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        forward = module.forward
+        if isinstance(module, torch.jit.ScriptModule):
+            schema = [argument for argument in forward.schema.arguments if argument.name != "self"]  # type: ignore[attr-defined]
+            self.names = [argument.name for argument in schema]
+            self.required = [argument.name for argument in schema if not argument.has_default_value()]
+            self.any_keyword = self.any_position = False
+        else:
+            parameters = inspect.signature(forward).parameters.values()
+            named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+            self.names = [p.name for p in named]
+            self.required = [p.name for p in named if p.default is p.empty]
+            self.any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
+            self.any_position = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        self.text = f"{type(module).__name__}.forward({', '.join(self.names)})"
+
+    def takes_keywords(self, names: Collection[str]) -> bool:
+        known = all(name in self.names or (self.any_keyword and name.isidentifier()) for name in names)
+        return known and all(name in names for name in self.required)
+
+    def takes_in_order(self, names: Sequence[str]) -> bool:
+        """Whether the inputs fit by position, with none of them landing on a parameter named like another."""
+        fits = len(self.required) <= len(names) and (self.any_position or len(names) <= len(self.names))
+        return fits and all(name not in self.names or self.names.index(name) == i for i, name in enumerate(names))
+
+
+def parts_of(batch: Any) -> dict[str, Any]:
+    """The top-level parts of a batch by key, field name or position."""
+    inside = tree.children(batch)
+    return {tree.ROOT: batch} if inside is None else {str(key): part for key, part in inside.items()}
+
+
+def pick(batch: Any, names: Sequence[str], at: KeyPath = _INPUTS) -> dict[str, Any]:
+    parts = parts_of(batch)
+    if any(name not in parts for name in names):
+        parts = tree.leaves(batch) | parts | {WHOLE_BATCH: batch}
+    for name in names:
+        if name not in parts:
+            options = parts.keys() - {WHOLE_BATCH}
+            raise ConfigError(f"the batch has no {name!r}", at=at, hint=did_you_mean(name, options))
+    return {name: parts[name] for name in names}
+
+
+def input_names(batch: Any, signature: ForwardSignature, declared: Sequence[str] | None) -> list[str]:
+    keys = list(parts_of(batch))
+    if declared:
+        names = list(declared)
+    elif len(keys) == 1:
+        names = keys
+    elif not keys[0].isdigit() and (matched := _by_signature(keys, signature)):
+        names = matched
+    elif isinstance(batch, tuple | list):
+        names = keys if len(signature.required) == len(keys) else keys[:-1]
+    else:
+        names = []
+    if names and (signature.takes_keywords(names) or signature.takes_in_order(names)):
+        return names
+    if declared:
+        unknown = next((name for name in names if name not in signature.names), None)
+        hint = did_you_mean(unknown, signature.names) if unknown else None
+        raise ConfigError(f"forward_properties {names} do not fit {signature.text}", at=_INPUTS, hint=hint)
+    raise ConfigError(
+        f"a batch of {keys} does not fit {signature.text}",
+        at=("model", "kind"),
+        hint=f"List the inputs in order, as in `forward_properties: {keys[: max(1, len(signature.required))]}`, "
+        f"or write `forward_properties: ['{WHOLE_BATCH}']` to pass the whole batch.",
+    )
+
+
+def _by_signature(keys: list[str], signature: ForwardSignature) -> list[str]:
+    names = keys if signature.any_keyword and not signature.names else [n for n in signature.names if n in keys]
+    return names if signature.takes_keywords(names) else []
+
+
+def target_names(batch: Any, inputs: Sequence[str], declared: Sequence[str] | None) -> list[str]:
+    """The declared targets, or the one part that is left over. A batch with a single part is its own target."""
+    parts = parts_of(batch)
+    if declared or len(parts) == 1:
+        return list(declared or parts)
+    left = [name for name, part in parts.items() if name not in inputs and tree.tensors(part)]
+    if len(left) != 1:
+        raise ConfigError(
+            f"cannot tell the loss's target: the model reads {list(inputs)}, which leaves {left}",
+            at=("trainer", "loss"),
+            hint=f"Name it, as in `target_properties: {(left or list(parts))[-1:]}` under `trainer`.",
+        )
+    return left
+
+
+def pick_target(batch: Any, names: Sequence[str]) -> Any:
+    """One target as it is; several as a tuple if they have positions, and as a dict if they have names."""
+    targets = pick(batch, names, _TARGETS)
+    if len(targets) == 1:
+        return targets[names[0]]
+    return tuple(targets.values()) if names[0].isdigit() else targets

@@ -1,0 +1,83 @@
+"""Build the components of a validated config."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from noether.adapters.loaders import NoSuchSplitError
+from noether.assembly.validation import Config
+from noether.core.factory import DatasetFactory, Factory
+from noether.core.models import ModelBase
+from noether.core.utils.seeding import derive_seed, seeded
+from noether.data import Collator, MultiStagePipeline
+from noether.data.container import DataContainer
+from noether.errors import ConfigError
+from noether.training.trainers import BaseTrainer
+
+
+class Assembly:
+    """Data sets and pipelines are built once. Trainers and models are new on every call."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.training_set = "train" if "train" in config.datasets else next(iter(config.datasets))
+        self._datasets: dict[str, Any] = {}
+        self._pipelines: dict[str, Collator] = {}
+
+    def dataset(self, name: str) -> Any:
+        if name not in self._datasets:
+            # A stream of its own, so that a data set is the same whichever components were built before it.
+            with seeded(derive_seed(self.config.seed, "dataset", name)):
+                self._datasets[name] = DatasetFactory().create(self.config.datasets[name])
+        return self._datasets[name]
+
+    def pipeline(self, name: str) -> Collator:
+        if name not in self._pipelines:
+            config = self.config.datasets[name].pipeline
+            with seeded(derive_seed(self.config.seed, "pipeline", name)):
+                pipeline = MultiStagePipeline() if config is None else Factory().create(config)
+            if not isinstance(pipeline, Collator):
+                at = ("datasets", name, "pipeline", "kind")
+                raise ConfigError(f"{type(pipeline).__name__} is not a Collator or MultiStagePipeline", at=at)
+            self._pipelines[name] = pipeline
+        return self._pipelines[name]
+
+    def data_container(self) -> DataContainer:
+        """Every data set with its pipeline attached. The training set is also called `train`."""
+        datasets = {}
+        for name in self.config.datasets:
+            with contextlib.suppress(NoSuchSplitError):
+                datasets[name] = self.dataset(name)
+                datasets[name].pipeline = self.pipeline(name)
+        return DataContainer({**datasets, "train": datasets[self.training_set]})
+
+    def trainer(
+        self,
+        device: torch.device | str,
+        path_provider: Any = None,
+        tracker: Any = None,
+        data_container: DataContainer | None = None,
+    ) -> BaseTrainer:
+        if self.config.trainer is None:
+            raise ConfigError("the config has no trainer", at=("trainer",), hint="Add a model and a trainer.")
+        trainer: BaseTrainer = Factory().create(
+            self.config.trainer,
+            data_container=data_container or self.data_container(),
+            device=device,
+            tracker=tracker,
+            path_provider=path_provider,
+        )
+        return trainer
+
+    def model(self, trainer: BaseTrainer | None = None) -> ModelBase:
+        """A model on the CPU, not yet initialised."""
+        model = Factory().create(
+            self.config.model,
+            update_counter=trainer and trainer.update_counter,
+            path_provider=trainer and trainer.path_provider,
+            data_container=trainer.data_container if trainer else self.data_container(),
+        )
+        if not isinstance(model, ModelBase):
+            raise ConfigError(f"{type(model).__name__} does not derive from Model", at=("model", "kind"))
+        return model

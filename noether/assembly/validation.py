@@ -1,0 +1,111 @@
+"""Validate a loaded config. Any failure is one `ConfigError` at the key to blame."""
+
+import copy
+from typing import Any
+
+from pydantic import ValidationError
+
+from noether.adapters.sections import adapt
+from noether.config.document import Document
+from noether.config.kinds import import_kind
+from noether.core.schemas.lib import UnknownKeyError, known_keys
+from noether.core.schemas.schema import ConfigSchema
+from noether.errors import ConfigError, KeyPath, did_you_mean, dotted
+
+Config = ConfigSchema[Any, Any, Any]
+
+
+def validate(document: Document) -> Config:
+    values = document.values
+    schema = _schema_of(values)
+    _check_stages(values, schema, document)
+    while True:
+        adapted = adapt(values)
+        try:
+            config = schema.model_validate(adapted)
+        except ValidationError as invalid:
+            error = explain(invalid, adapted)
+            if not (isinstance(error, UnknownKeyError) and error.at and document.is_helper(error.at)):
+                raise error from error.__cause__
+            values = _without(values, error.at)
+        else:
+            _check_links(config)
+            return config
+
+
+def _schema_of(values: dict[str, Any]) -> type[Config]:
+    if values.get("config_schema_kind") is None:
+        return ConfigSchema
+    at = ("config_schema_kind",)
+    schema = import_kind(values["config_schema_kind"], at)
+    if not (isinstance(schema, type) and issubclass(schema, ConfigSchema)):
+        raise ConfigError(f"{values['config_schema_kind']} is not a ConfigSchema", at=at)
+    return schema
+
+
+def _check_stages(values: dict[str, Any], schema: type[Config], document: Document) -> None:
+    known = known_keys(schema) | {"datamodule", "config_schema_kind"}
+    for key in values:  # first, since a misspelt stage is also a missing one
+        if key not in known and schema.model_config.get("extra") == "forbid" and not document.is_helper((key,)):
+            raise UnknownKeyError(f"unknown key {key!r}", at=(key,), hint=did_you_mean(key, known))
+    if "datamodule" in values and "datasets" in values:
+        raise ConfigError("'datamodule' stands for 'datasets', so give only one of them", at=("datamodule",))
+    if not values.get("datasets") and not values.get("datamodule"):
+        raise ConfigError(
+            "the config has no data sets", at=("datasets",), hint="Add `datasets: {train: {kind: module.Class}}`."
+        )
+    if values.get("trainer") is not None and values.get("model") is None:
+        raise ConfigError("a trainer needs a model, and the config has none", at=("trainer",))
+
+
+def _check_links(config: Config) -> None:
+    if config.model is not None:
+        for name, dataset in config.datasets.items():
+            if dataset.pipeline is None:
+                raise ConfigError(
+                    f"the model needs batches, and data set {name!r} has no pipeline",
+                    at=("datasets", name),
+                    hint="Add `pipeline: {kind: noether.data.pipeline.MultiStagePipeline}` to stack the samples.",
+                )
+    names = {*config.datasets, "train"}
+    for position, callback in enumerate(getattr(config.trainer, "callbacks", None) or []):
+        key = getattr(callback, "dataset_key", "train")
+        if key not in names:
+            at = ("trainer", "callbacks", position, "dataset_key")
+            raise ConfigError(f"there is no data set {key!r}", at=at, hint=did_you_mean(key, names))
+
+
+def explain(invalid: ValidationError, values: Any, base: KeyPath = ()) -> ConfigError:
+    """The deepest of pydantic's complaints, as an error at its key. `base` is where `values` sits in the config."""
+    located = [(_key_path(detail["loc"], values), detail) for detail in invalid.errors(include_url=False)]
+    path, detail = max(located, key=lambda pair: (len(pair[0]), pair[1]["type"] == "value_error"))
+    at = (*base, *path)
+    cause = detail.get("ctx", {}).get("error")
+    if isinstance(cause, ConfigError):
+        cause.at = (*at, *(cause.at or ()))
+        return cause
+    if detail["type"] == "missing":
+        return ConfigError(f"{dotted(at) or 'the config'} needs the key {detail['loc'][-1]!r}", at=at)
+    message = detail["msg"].removeprefix("Value error, ")
+    if not isinstance(detail["input"], dict):
+        message += f", not {detail['input']!r:.60}" if message.startswith("Input should") else ""
+    return ConfigError(f"{dotted(at)}: {message[0].lower()}{message[1:]}" if at else message, at=at)
+
+
+def _key_path(loc: tuple[str | int, ...], values: Any) -> KeyPath:
+    """Keep the parts of a pydantic location that are keys of the config; others name union members or missing keys."""
+    path: list[str | int] = []
+    for part in loc:
+        if (isinstance(values, dict) and part in values) or (isinstance(values, list) and isinstance(part, int)):
+            path.append(part)
+            values = values[part]
+    return tuple(path)
+
+
+def _without(values: Any, path: KeyPath) -> Any:
+    pruned = copy.copy(values)
+    if len(path) == 1:
+        del pruned[path[0]]
+    else:
+        pruned[path[0]] = _without(values[path[0]], path[1:])
+    return pruned

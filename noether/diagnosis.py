@@ -1,0 +1,103 @@
+"""Turn an exception into the text that a user reads: the cause, their own frames, the config's line and the fix."""
+
+import linecache
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from noether.config.document import Document
+from noether.errors import KeyPath, Location, NoetherError, dotted
+
+_PACKAGES = Path(__file__).resolve().parent.parent
+_OURS = tuple(f"{_PACKAGES / name}{os.sep}" for name in ("noether", "pytest_noether"))
+_LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+_MACHINERY = tuple(
+    os.path.join(sysconfig.get_path("purelib"), name, "")  # noqa: PTH118
+    for name in ("torch", "pydantic", "hypothesis", "pluggy", "_pytest", "lightning", "pytorch_lightning")
+)
+MAX_EVIDENCE_LINES = 16
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A failure as data. The summary stands alone, since short reports show nothing else."""
+
+    summary: str
+    evidence: Sequence[str] = ()
+    frames: Sequence[str] = ()
+    location: Location | None = None
+    key: KeyPath = field(default=())
+    hint: str | None = None
+
+    def render(self) -> str:
+        evidence = list(self.evidence)
+        if len(evidence) > MAX_EVIDENCE_LINES + 1:
+            evidence[MAX_EVIDENCE_LINES:] = [f"... and {len(evidence) - MAX_EVIDENCE_LINES} more"]
+        blocks = [[self.summary, *(f"    {line}" for line in evidence)], self.frames, self._place(), [self.hint or ""]]
+        return "\n\n".join("\n".join(block) for block in blocks if any(block))
+
+    def _place(self) -> list[str]:
+        if self.location is None:
+            return [f"at {dotted(self.key)}"] if self.key else []
+        file, line = self.location.file, self.location.line
+        if line is None:
+            return [short_path(file) + (f", at {dotted(self.key)}" if self.key else "")]
+        lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        return [f"{short_path(file)}:{line}", *(f"    {line} | {text:.160}" for text in lines[line - 1 : line])]
+
+
+def short_path(path: Path | str) -> str:
+    """Relative to the working directory, if it lies there."""
+    absolute = Path(path).absolute()
+    return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute)
+
+
+def is_user_file(filename: str) -> bool:
+    return not filename.startswith((*_OURS, *_LIBRARIES, "<"))
+
+
+def _frames(error: BaseException) -> list[str]:
+    """The user's frames; if there are none, the last one of the library that they named."""
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    shown = [frame for frame in frames if is_user_file(frame[0].co_filename)] or [
+        frame for frame in frames if frame[0].co_filename.startswith(_LIBRARIES[1:])
+        if not frame[0].co_filename.startswith(_MACHINERY)
+    ][-1:]  # fmt: skip
+    lines = []
+    for code, line in shown[-6:]:
+        lines.append(f"{short_path(code.co_filename)}:{line} in {code.co_name}")
+        lines.append(f"    {linecache.getline(code.co_filename, line).strip()}")
+    return lines
+
+
+@contextmanager
+def blame(at: KeyPath, doing: str | None = None) -> Iterator[None]:
+    """Tie any exception that leaves the block to a config key, without changing its type or traceback."""
+    try:
+        yield
+    except Exception as error:
+        vars(error).setdefault("noether_at", at)
+        if doing:
+            error.add_note(f"while {doing}")
+        raise
+
+
+def diagnose(error: BaseException, document: Document | None = None, at: KeyPath = ()) -> Diagnosis:
+    """Describe an exception. `at` is the key to blame if the exception names none."""
+    at = getattr(error, "noether_at", at)
+    notes = getattr(error, "__notes__", [])
+    if isinstance(error, NoetherError):
+        at = at if error.at is None else error.at
+        summary, *details = error.message.splitlines() or [""]
+        location, hint, frames = error.location, error.hint, _frames(error.__cause__ or error)
+    else:
+        first, *details = str(error).strip().splitlines() or [""]
+        summary = f"{type(error).__name__}: {first}".removesuffix(": ")
+        location, hint, frames = None, getattr(error, "noether_hint", None), _frames(error)
+    if location is None and document is not None:
+        location = document.locate(at)
+    return Diagnosis(summary, [*details, *notes], frames, location, at, hint)
