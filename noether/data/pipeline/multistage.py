@@ -5,7 +5,7 @@ from typing import Any
 
 from noether import tree
 from noether.core.schemas.dataset import PipelineConfig
-from noether.core.schemas.lib import ConfiguredBy, find_config_class
+from noether.core.schemas.lib import ConfiguredBy
 from noether.data.errors import DataError
 from noether.data.pipeline.base import NON_MUTATING, Collator
 from noether.data.pipeline.stacking import stack
@@ -43,8 +43,8 @@ class MultiStagePipeline(Collator):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # A constructor of its own names its config by annotation, which the bare config above must not override.
-        has_own_constructor = cls.__init__ is not MultiStagePipeline.__init__
-        if has_own_constructor and find_config_class(cls, PipelineConfig) is PipelineConfig:
+        decorated = next(owner for owner in cls.__mro__ if "_configured_by" in vars(owner))
+        if decorated is MultiStagePipeline and cls.__init__ is not MultiStagePipeline.__init__:
             cls._configured_by = None  # type: ignore[attr-defined]
 
     def __call__(self, samples: Sequence[Any]) -> Any:
