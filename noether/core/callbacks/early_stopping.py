@@ -1,0 +1,61 @@
+"""Callbacks that end a run before its configured length. Schedules keep that length."""
+
+from typing import Any
+
+from noether.core.callbacks.metric import MetricCallback
+from noether.core.callbacks.periodic import PeriodicCallback
+from noether.core.schemas.callbacks import FixedEarlyStopperConfig, MetricEarlyStopperConfig
+from noether.core.utils.training import UpdateCounter
+
+
+class EarlyStopIteration(Exception):
+    """Raised by a callback to end the run normally, once the other callbacks of the update have run."""
+
+
+class EarlyStopperBase(PeriodicCallback):
+    def _should_stop(self, *, update_counter: UpdateCounter) -> bool:
+        raise NotImplementedError(f"{type(self).__name__} does not define _should_stop")
+
+    def periodic_callback(self, *, update_counter: UpdateCounter, **_: Any) -> None:
+        if self._should_stop(update_counter=update_counter):
+            raise EarlyStopIteration(type(self).__name__)
+
+    def at_eval(self, **_: Any) -> None:
+        """An evaluation has nothing to stop."""
+
+
+class MetricEarlyStopper(MetricCallback, EarlyStopperBase):
+    """Stops after `tolerance` checks in a row without a strict improvement."""
+
+    def __init__(self, callback_config: MetricEarlyStopperConfig, **kwargs: Any) -> None:
+        super().__init__(callback_config, **kwargs)
+        self.tolerance = callback_config.tolerance
+
+    def _should_stop(self, *, update_counter: UpdateCounter) -> bool:
+        self.check_metric()
+        return self.checks_since_best >= self.tolerance
+
+
+class FixedEarlyStopper(EarlyStopperBase):
+    """Stops once a count of epochs, updates or samples is reached."""
+
+    def __init__(self, callback_config: FixedEarlyStopperConfig, **kwargs: Any) -> None:
+        super().__init__(callback_config, **kwargs)
+        self.stop_at_epoch = callback_config.stop_at_epoch
+        self.stop_at_update = callback_config.stop_at_update
+        self.stop_at_sample = callback_config.stop_at_sample
+
+    def _should_stop(self, *, update_counter: UpdateCounter) -> bool:
+        if self.stop_at_epoch is not None:
+            return update_counter.epoch >= self.stop_at_epoch
+        if self.stop_at_update is not None:
+            return update_counter.update >= self.stop_at_update
+        return self.stop_at_sample is not None and update_counter.sample >= self.stop_at_sample
+
+    def is_due(self, update_counter: UpdateCounter) -> bool:
+        return self._should_stop(update_counter=update_counter)
+
+    def after_update(self, *, update_counter: UpdateCounter) -> None:
+        self.periodic_callback(update_counter=update_counter)
+
+    after_epoch = after_update

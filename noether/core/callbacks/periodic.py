@@ -1,0 +1,128 @@
+"""Callbacks that fire every so many epochs, updates or samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import torch
+
+from noether.core.callbacks.base import CallbackBase
+from noether.core.callbacks.results import collate_results
+from noether.core.schemas.callbacks import CallBackBaseConfig, PeriodicDataIteratorCallbackConfig
+from noether.errors import ConfigError, did_you_mean
+
+if TYPE_CHECKING:
+    from noether.core.utils.training import UpdateCounter
+
+IntervalType = Literal["epoch", "update", "sample", "eval"]
+
+
+class Periodic(Protocol):
+    every_n_epochs: int | None
+    every_n_updates: int | None
+    every_n_samples: int | None
+
+
+def elapsed_interval(periodic: Periodic, counter: UpdateCounter) -> IntervalType | None:
+    """The type of the interval that the last update completed, if it did."""
+    if periodic.every_n_updates:
+        return None if counter.update % periodic.every_n_updates else "update"
+    if periodic.every_n_epochs:
+        return "epoch" if counter.is_full_epoch and counter.epoch % periodic.every_n_epochs == 0 else None
+    if periodic.every_n_samples and counter.sample % periodic.every_n_samples < counter.effective_batch_size:
+        return "sample"
+    return None
+
+
+class PeriodicCallback(CallbackBase):
+    """Subclasses define `periodic_callback`."""
+
+    def __init__(self, callback_config: CallBackBaseConfig, **kwargs: Any) -> None:
+        super().__init__(**{"name": callback_config.id, **kwargs})
+        self.every_n_epochs = callback_config.every_n_epochs
+        self.every_n_updates = callback_config.every_n_updates
+        self.every_n_samples = callback_config.every_n_samples
+        self.batch_size = callback_config.batch_size
+
+    def periodic_callback(self, *, interval_type: IntervalType, update_counter: UpdateCounter, **kwargs: Any) -> None:
+        """Called when the interval has elapsed, with the model in eval mode."""
+
+    def is_due(self, update_counter: UpdateCounter) -> bool:
+        return elapsed_interval(self, update_counter) is not None
+
+    def after_update(self, *, update_counter: UpdateCounter) -> None:
+        interval_type = elapsed_interval(self, update_counter)
+        if interval_type in ("update", "sample"):
+            self._fire(interval_type, update_counter)
+
+    def after_epoch(self, *, update_counter: UpdateCounter) -> None:
+        if elapsed_interval(self, update_counter) == "epoch":
+            self._fire("epoch", update_counter)
+
+    def at_eval(self, *, update_counter: UpdateCounter) -> None:
+        self._fire("eval", update_counter)
+
+    def _fire(self, interval_type: IntervalType, update_counter: UpdateCounter) -> None:
+        self.periodic_callback(interval_type=interval_type, update_counter=update_counter)
+
+
+class _Batches(Iterator[Any]):
+    """Batches alone for an overridden `periodic_callback`, and with their sample counts for the built-in one."""
+
+    def __init__(self, counted: Iterator[tuple[Any, int]]) -> None:
+        self.counted = counted
+
+    def __next__(self) -> Any:
+        return next(self.counted)[0]
+
+
+class PeriodicDataIteratorCallback(PeriodicCallback):
+    """Passes over one data set. Subclasses define `process_data`, and usually `process_results`."""
+
+    def __init__(
+        self, callback_config: PeriodicDataIteratorCallbackConfig, development: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(callback_config, **kwargs)
+        self.dataset_key = callback_config.dataset_key
+        self.development = development
+        self.batch_samples = self.batch_size or 1
+        """How many samples are in the batch that `process_data` is given."""
+        if self.data_container is not None and self.dataset_key not in self.data_container.datasets:
+            raise ConfigError(
+                f"{type(self).__name__} reads the data set {self.dataset_key!r}, which the config does not have",
+                hint=did_you_mean(self.dataset_key, self.data_container.datasets),
+            )
+
+    def process_data(self, batch: Any, *, trainer_model: Any) -> Any:
+        """Compute something from one batch, which is already on the device."""
+        raise NotImplementedError(f"{type(self).__name__} does not define process_data")
+
+    def process_results(self, results: Any, *, interval_type: IntervalType, update_counter: UpdateCounter) -> None:
+        """Receives what `process_data` returned, joined over all batches of all ranks."""
+
+    def evaluate(self, batches: Iterable[tuple[Any, int]], trainer_model: Any) -> list[Any]:
+        """What `process_data` returns for each of the batches, which come with their numbers of samples."""
+        results = []
+        with torch.no_grad():
+            for batch, samples in batches:
+                self.batch_samples = samples
+                results.append(self.process_data(batch, trainer_model=trainer_model))
+        return results
+
+    def periodic_callback(self, *, interval_type: IntervalType, update_counter: UpdateCounter, **kwargs: Any) -> None:
+        per_batch = self.evaluate(kwargs["data_iter"].counted, kwargs["trainer_model"])
+        results = collate_results(self.trainer.feeds.gather_results(per_batch))
+        self.process_results(results, interval_type=interval_type, update_counter=update_counter)
+
+    def _fire(self, interval_type: IntervalType, update_counter: UpdateCounter) -> None:
+        batch_size = self.batch_size or self.trainer.micro_batch_size
+        with closing(self.trainer.feeds.evaluation(self.dataset_key, batch_size)) as counted:
+            self.periodic_callback(
+                interval_type=interval_type,
+                update_counter=update_counter,
+                data_iter=_Batches(counted),
+                trainer_model=self.model,
+                batch_size=batch_size,
+            )

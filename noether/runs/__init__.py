@@ -1,0 +1,1 @@
+"""A training run as a process: its folder, signals, ranks and launch."""

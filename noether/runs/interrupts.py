@@ -1,0 +1,48 @@
+"""Ctrl-C and SIGTERM: the first asks the loop to save and stop, and a second one stops at once."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from noether.runs.paths import PathProvider
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_SECONDS = 0.5
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run between two updates. `paths` is where its `latest` checkpoint went, if anywhere."""
+
+    def __init__(self, signum: int, update: int, paths: PathProvider | None) -> None:
+        super().__init__(f"{signal.Signals(signum).name} stopped the run after update {update}")
+        self.signum = signum
+        self.paths = paths
+
+
+class SignalWatch:
+    def __init__(self) -> None:
+        self.received = 0
+        self._received_at = 0.0
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = {signum: signal.signal(signum, self._handle) for signum in SIGNALS}
+        try:
+            yield
+        finally:
+            for signum, handler in previous.items():
+                signal.signal(signum, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, signum: int, _: object) -> None:
+        if not self.received:
+            self.received, self._received_at = signum, time.monotonic()
+            # Not print, which fails when the signal arrives in the middle of another one.
+            os.write(2, b"\nstopping after this update; interrupt again to stop at once, without saving\n")
+        elif time.monotonic() - self._received_at > _ECHO_SECONDS:  # wrappers such as `timeout` signal twice
+            raise KeyboardInterrupt

@@ -1,0 +1,123 @@
+"""From a config to a trained model."""
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from noether.assembly.builder import Assembly
+from noether.assembly.validation import Config, validate
+from noether.config.document import Document
+from noether.config.loading import from_mapping, load
+from noether.config.scope import ImportScope
+from noether.core.callbacks import EmaCallback
+from noether.core.models import ModelBase
+from noether.core.utils.seeding import seed_all
+from noether.core.utils.training import UpdateCounter
+from noether.diagnosis import blame
+from noether.errors import NoetherError, NoetherWarning
+from noether.runs.devices import select_device
+from noether.runs.folder import claim_folder, record, resume_source
+from noether.runs.logs import run_log
+from noether.runs.paths import PathProvider
+from noether.runs.ranks import Ranks, process_group
+from noether.runs.trackers import tracker_for
+from noether.training.trainers.base import BaseTrainer, RunOptions
+
+logger = logging.getLogger("noether.run")
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    model: ModelBase
+    trainer: BaseTrainer
+    run_folder: Path | None
+
+    @property
+    def counter(self) -> UpdateCounter:
+        return self.trainer.update_counter
+
+    @property
+    def metrics(self) -> dict[str, dict[int, float]]:
+        """Every logged scalar, by key and update."""
+        return self.trainer.log_writer.history
+
+    def averaged_weights(self, factor: float | None = None) -> dict[str, Any]:
+        """A state dict with the moving average of the weights, by default that of the first factor."""
+        averagers = [callback for callback in self.trainer.callbacks if isinstance(callback, EmaCallback)]
+        if not averagers:
+            raise NoetherError(
+                "the run kept no averaged weights",
+                hint="Add noether.core.callbacks.EmaCallback to the trainer's callbacks.",
+            )
+        return next((one for one in averagers if factor in one.target_factors), averagers[0]).averaged_weights(factor)
+
+
+def train(config: Mapping[str, Any] | str | Path | Document, overrides: Sequence[str] = ()) -> TrainingResult:
+    """Train what a config describes. Files are written only if it sets `output_path`."""
+    if isinstance(config, Document):
+        document = config.with_overrides(overrides) if overrides else config
+    else:
+        document = from_mapping(config, overrides) if isinstance(config, Mapping) else load(config, overrides)
+    with ExitStack() as stack:
+        if document.path is not None:
+            stack.enter_context(ImportScope(document.path.absolute().parent, [Path.cwd()]))
+        return launch(document)
+
+
+def launch(document: Document, command: list[str] | None = None) -> TrainingResult:
+    """With `command`, the words that started it, the run owns the process: its terminal, signals and threads."""
+    config = validate(document)
+    device = select_device(config, command)
+    source = resume_source(config)
+    with ExitStack() as stack:
+        ranks = stack.enter_context(process_group(device))
+        paths = _shared_folder(config, ranks) if command or "output_path" in document.values else None
+        tracker = None
+        if ranks.rank == 0:
+            log_file = paths.logfile_path if paths else None
+            stack.enter_context(run_log(log_file, terminal=bool(command), debug=config.debug))
+            _warn_of_unused_sections(config)
+            if paths is not None:
+                logger.info("writing to %s", paths.run_output_path)
+                record(paths, document, config, source)
+            if tracker := tracker_for(config.tracker, paths):
+                stack.enter_context(closing(tracker))
+
+        seed_all(config.seed)
+        assembly = Assembly(config)
+        with blame(("datasets",)):
+            data_container = assembly.data_container()
+        with blame(("trainer",)):
+            trainer = assembly.trainer(device, paths, tracker, data_container)
+        with blame(("model",)):
+            model = assembly.model(trainer)
+        trainer.checkpoint_writer.model_config = document.public_values.get("model")
+        trainer.options = RunOptions(
+            seed=config.seed,
+            num_workers=config.num_workers,
+            progress=bool(command),
+            resume_from=source,
+            handle_signals=paths is not None,
+            tune_threads=bool(command),
+        )
+        logger.info("training %s (%s parameters) on %s", model.name, f"{model.param_count:,}", device)
+        trainer.train(model)
+        logger.info("finished at %s", trainer.update_counter.cur_iteration)
+    return TrainingResult(model, trainer, paths.run_output_path if paths else None)
+
+
+def _shared_folder(config: Config, ranks: Ranks) -> PathProvider:
+    paths = ranks.gather(claim_folder(config) if ranks.rank == 0 else None)[0]
+    assert paths is not None
+    return paths
+
+
+def _warn_of_unused_sections(config: Config) -> None:
+    reasons = {"hydra": "output_path decides where a run goes", "slurm": "start the run from your own job script"}
+    for key, reason in reasons.items():
+        if getattr(config, key):
+            warnings.warn(f"the section {key!r} is not used: {reason}", NoetherWarning, stacklevel=1)

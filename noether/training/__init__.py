@@ -1,0 +1,1 @@
+"""Trainers, their loop, and the callbacks that need a trainer's loss."""

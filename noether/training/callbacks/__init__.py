@@ -1,0 +1,3 @@
+from noether.training.callbacks.offline_loss import OfflineLossCallback
+
+__all__ = ["OfflineLossCallback"]

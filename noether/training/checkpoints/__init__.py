@@ -1,0 +1,1 @@
+"""Saving a run, and picking it up again."""

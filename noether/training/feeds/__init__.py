@@ -1,0 +1,3 @@
+from noether.training.feeds.feeds import Feeds, TrainingFeed
+
+__all__ = ["Feeds", "TrainingFeed"]

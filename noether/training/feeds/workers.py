@@ -1,0 +1,111 @@
+"""Serve requests for batches in this process, or in loader workers where those help."""
+
+import logging
+import math
+import os
+import signal
+import sys
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from noether.internals import stop_loader_workers
+from noether.runs.interrupts import SIGNALS
+from noether.runs.ranks import local_size
+from noether.training.feeds.reading import BatchReader, Loaded, Request
+
+logger = logging.getLogger("noether.loader")
+_TRIAL_BATCHES = 12
+_TRIAL_SECONDS = 2.0
+_HANDOVER_SECONDS = 0.003
+"""Roughly what it costs to get a batch from a worker."""
+_WORTHWHILE_SECONDS = 2.0
+_MAX_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Loader:
+    workers: int | None
+    prefetch_factor: int | None = None
+    pin_memory: bool = False
+    ignore_signals: bool = False
+
+    def load(self, reader: BatchReader, requests: Iterator[Request], expected: int) -> Generator[Loaded, None, None]:
+        """Answer the requests in order. About `expected` of them will be needed."""
+        workers = self.workers
+        # Elsewhere workers are spawned, which asks of the user's code that it can be pickled and imported again.
+        if workers is None and sys.platform == "linux":
+            workers = yield from _trial(reader, requests, expected)
+        if not workers:
+            yield from map(reader.__getitem__, requests)
+            return
+        batches = iter(
+            torch.utils.data.DataLoader(
+                reader,
+                batch_size=None,
+                sampler=requests,
+                num_workers=workers,
+                collate_fn=_unchanged,
+                pin_memory=self.pin_memory,
+                worker_init_fn=_ignore_signals if self.ignore_signals else None,
+                multiprocessing_context="fork" if sys.platform == "linux" else None,
+                generator=torch.Generator(),
+                prefetch_factor=self.prefetch_factor,
+            )
+        )
+        try:
+            yield from batches
+        finally:
+            stop_loader_workers(batches)
+
+
+def _trial(reader: BatchReader, requests: Iterator[Request], expected: int) -> Generator[Loaded, None, int]:
+    """Serve the first requests here, and return the number of workers that their timing calls for."""
+    reading: list[float] = []
+    using: list[float] = []
+    opened_files = False
+    for request in islice(requests, _TRIAL_BATCHES):
+        files = _open_files()
+        loaded = reader[request]
+        opened_files |= _open_files() > files
+        reading.append(loaded.getitem_time + loaded.collate_time)
+        start = perf_counter()
+        yield loaded
+        using.append(perf_counter() - start)
+        if len(reading) > 2 and sum(reading[1:]) > _TRIAL_SECONDS:
+            break
+    if len(reading) < 3:
+        return 0
+    read, use = (sorted(times)[len(times) // 2] for times in (reading, using))
+    spare_cores = len(os.sched_getaffinity(0)) // local_size() - 1
+    too_quick = read < _HANDOVER_SECONDS + use / 20 or read * (expected - len(reading)) < _WORTHWHILE_SECONDS
+    if too_quick or spare_cores < 1 or (following := next(requests, None)) is None:
+        return 0
+    loaded = reader[following._replace(read_twice=True)]
+    yield loaded
+    if opened_files or not loaded.repeatable:
+        shared = "the files that it has opened" if opened_files else "its random state"
+        logger.info("reading is slow, but workers would share %s; set num_workers to use them anyway", shared)
+        return 0
+    workers = min(math.ceil(read / (use + _HANDOVER_SECONDS)) + 1, spare_cores, _MAX_WORKERS)
+    logger.info("a batch takes %.0f ms to read, so loader workers take over (%d)", read * 1000, workers)
+    return workers
+
+
+def _open_files() -> int:
+    return sum(1 for _ in Path("/proc/self/fd").glob("*"))
+
+
+def _unchanged(loaded: Any) -> Any:
+    return loaded
+
+
+def _ignore_signals(_: int) -> None:
+    """A signal to the whole process group must leave the workers alive until the run has saved."""
+    for signum in SIGNALS:
+        signal.signal(signum, signal.SIG_IGN)

@@ -1,0 +1,31 @@
+"""How many updates make an epoch, and a run."""
+
+from typing import Any
+
+from noether.core.schemas.trainers import BaseTrainerConfig
+from noether.core.utils.training import UpdateCounter
+from noether.errors import ConfigError
+from noether.training.feeds.streams import length_of
+
+
+def counter_for(config: BaseTrainerConfig, dataset: Any) -> UpdateCounter:
+    """For a stream without a length, an epoch's updates are unknown, and under `max_epochs` so are the run's."""
+    size, samples = config.effective_batch_size, length_of(dataset)
+    if samples is not None and samples < size:
+        raise ConfigError(
+            f"the training set has {samples} samples, fewer than the {size} of one update",
+            at=("trainer", "effective_batch_size"),
+            hint="Lower effective_batch_size.",
+        )
+    per_epoch = None if samples is None else samples // size
+    total = config.max_updates if config.max_samples is None else config.max_samples // size
+    if config.max_epochs is not None and per_epoch is not None:
+        total = config.max_epochs * per_epoch
+
+    counter = UpdateCounter(per_epoch, size, total)
+    if config.start_at_epoch:
+        if per_epoch is None:
+            raise ConfigError("start_at_epoch needs training data with a length", at=("trainer", "start_at_epoch"))
+        counter.update = config.start_at_epoch * per_epoch
+        counter.sample, counter.epoch = counter.update * size, config.start_at_epoch
+    return counter

@@ -1,0 +1,180 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from noether import tree
+from noether.core.callbacks import EarlyStopIteration
+from noether.core.utils.seeding import seed_all
+from noether.errors import NoetherError
+from noether.runs.interrupts import Interrupted, SignalWatch
+from noether.training.hooks import Hooks
+from noether.training.progress import ProgressBar
+from noether.training.trainers.types import NonFiniteLoss
+
+if TYPE_CHECKING:
+    from noether.core.models import ModelBase
+    from noether.training.feeds import TrainingFeed
+    from noether.training.trainers.base import BaseTrainer
+    from noether.training.update import Window
+
+_UPDATES_BETWEEN_DEVICE_READS = 64
+_WORK_FOR_ONE_THREAD = 5e7
+
+
+class Loop:
+    def __init__(self, trainer: BaseTrainer, model: ModelBase) -> None:
+        self._trainer, self._model, self._counter = trainer, model, trainer.update_counter
+        self._hooks = Hooks(trainer, model)
+        self._signals = SignalWatch()
+        self._bar: ProgressBar | None = None
+        self._skipped_in_a_row = 0
+
+    def run(self) -> None:
+        trainer, counter = self._trainer, self._counter
+        if self._is_finished() and trainer.options.resume_from is not None:
+            trainer.logger.info("the run finished at %s, so there is nothing to do", counter.cur_iteration)
+        with _faults_explained(), self._running() as feed:
+            self._hooks.call_all("before_training")
+            signum, stop = 0, False
+            while not (stop or signum or self._is_finished()):
+                stop = self._step(feed) or counter.update == trainer.options.stop_after
+                signum = max(trainer.ranks.gather(self._signals.received))
+            trainer.updater.watch.check()
+            # Before after_training, which may change the weights for good.
+            trainer.checkpoint_writer.save(self._model, "latest")
+            self._hooks.call_all("after_training")
+        if signum:
+            raise Interrupted(signum, counter.update, trainer.path_provider)
+
+    def _is_finished(self) -> bool:
+        if self._counter.total_updates is None:
+            return self._counter.epoch >= (self._trainer.config.max_epochs or 0)
+        return self._counter.is_finished
+
+    @contextmanager
+    def _running(self) -> Iterator[TrainingFeed]:
+        trainer, options, updater = self._trainer, self._trainer.options, self._trainer.updater
+        if trainer.config.use_torch_compile:
+            self._model.compile()
+        if trainer.ranks.size > 1:
+            updater.distribute(self._model)
+        if trainer.device.type != "cpu" and not trainer.config.skip_nan_loss:
+            updater.watch.patience = _UPDATES_BETWEEN_DEVICE_READS
+        updater.observer = self._hooks.track_microbatch if self._hooks.microbatch_trackers else None
+        trainer.online_log.start()
+        self._model.train()
+        with ExitStack() as stack:
+            stack.callback(setattr, updater, "observer", None)
+            stack.callback(setattr, updater.watch, "patience", 1)
+            stack.enter_context(torch.enable_grad())
+            if options.handle_signals:
+                stack.enter_context(self._signals.installed())
+            if options.progress and trainer.ranks.rank == 0:
+                self._bar = stack.enter_context(closing(ProgressBar(self._counter)))
+            yield stack.enter_context(closing(trainer.feeds.training()))
+
+    def _step(self, feed: TrainingFeed) -> bool:
+        """Make one update and run its callbacks. Returns whether they ended the run."""
+        trainer, model, counter = self._trainer, self._model, self._counter
+        start = perf_counter()
+        window = feed.next_window()
+        loaded = perf_counter()
+        if not window:  # a stream of unknown length has run out, which is how its epoch ends
+            counter.epoch += 1
+            trainer.online_log.write_due(model)
+            return self._conclude(self._hooks.run("after_epoch"))
+        if trainer.options.tune_threads:
+            self._tune_threads(window)
+        seed_all(trainer.updater.seed(trainer.ranks.rank))
+        model.optimizer_schedule_step()
+        losses = self._update_or_skip(window) if trainer.config.skip_nan_loss else trainer.update(model, window)
+        counter.attempts += len(window)
+        if losses is None:
+            trainer.feeds.skipped += 1
+            return False
+        counter.microbatches += len(window)
+        counter.advance()
+
+        if self._hooks.update_trackers:
+            updater = trainer.updater
+            times = {"data_wait": loaded - start, "getitem": feed.getitem_time, "collate": feed.collate_time}
+            times |= {"forward": updater.forward_time, "backward": updater.backward_time}
+            self._hooks.track_update(times | {"update": perf_counter() - loaded})
+        trainer.online_log.add(model, losses)
+        if self._bar:
+            self._bar.show(losses["total"])
+        return self._conclude(self._hooks.after_update())
+
+    def _conclude(self, raised: Exception | None) -> bool:
+        """Write what the callbacks asked for, and act on what they raised."""
+        writer = self._trainer.checkpoint_writer
+        self._trainer.log_writer.flush()
+        writer.save_postponed()
+        if raised is None:
+            return False
+        iteration = self._counter.cur_iteration
+        if isinstance(raised, EarlyStopIteration):
+            self._trainer.logger.info("%s stopped the run at %s", str(raised) or "a callback", iteration)
+            writer.save(self._model, f"{iteration}.early_exit")
+            return True
+        try:
+            writer.save(self._model, f"{iteration}.error")
+        except NoetherError as also:
+            raised.add_note(f"no checkpoint was saved: {also}")
+        raise raised
+
+    def _update_or_skip(self, window: Window) -> dict[str, Tensor] | None:
+        trainer = self._trainer
+        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
+        try:
+            losses = trainer.update(self._model, window)
+        except NonFiniteLoss as error:
+            self._skipped_in_a_row += 1
+            if self._skipped_in_a_row > trainer.config.skip_nan_loss_max_count:
+                message = f"{error.message}, and was not finite in {self._skipped_in_a_row} attempts in a row"
+                raise NonFiniteLoss(message, at=("trainer", "skip_nan_loss")) from None
+            trainer.logger.warning("%s; trying the next batch", error.message)
+            for buffer, before in buffers:  # running statistics have seen the bad batch too
+                buffer.detach().copy_(before)
+            return None
+        self._skipped_in_a_row = 0
+        return losses
+
+    def _tune_threads(self, window: Window) -> None:
+        """Decided by size and not by timing, and kept in checkpoints, since the thread count changes the rounding."""
+        trainer = self._trainer
+        trainer.options.tune_threads = False
+        if trainer.device.type != "cpu" or "OMP_NUM_THREADS" in os.environ:
+            return
+        largest = max((tensor.numel() for tensor in tree.tensors(window[0][0]).values()), default=1)
+        if largest * sum(parameter.numel() for parameter in self._model.parameters()) < _WORK_FOR_ONE_THREAD:
+            torch.set_num_threads(1)
+
+
+@contextmanager
+def _faults_explained() -> Iterator[None]:
+    """torch reports a dead process as a bare RuntimeError, from whichever line happens to be running."""
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error)
+        if text.startswith("DataLoader worker (pid"):
+            raise NoetherError(
+                f"a loader worker died: {text.strip()}",
+                hint="It may have run out of memory. num_workers=0 reads in the main process.",
+            ) from None
+        if isinstance(error, torch.distributed.DistError) or "/gloo/" in text:
+            raise NoetherError(
+                f"contact with another rank was lost\n{text.splitlines()[0]}",
+                hint="That rank's own output has the cause. Earlier checkpoints are intact.",
+            ) from None
+        raise
