@@ -1,7 +1,7 @@
 """Merge the files that a `defaults:` list names. A config without one passes through, and needs no Hydra."""
 
 import importlib.util
-import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +12,7 @@ from noether.config.overrides import Override
 from noether.errors import ConfigError
 
 NO_TRACKER = "tracker/disabled"
+_GROUP = re.compile(r"[\w-][\w/-]{0,100}(?:@[\w.-]*)?")
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ def compose(source: Source, overrides: tuple[Override, ...]) -> Composed:
 
 def selects_group(override: Override, folders: list[Path]) -> bool:
     """As in Hydra, `model=big` picks a file if there is a folder `model`."""
-    if override.text is None or (override.value is not None and override.value.is_section):
+    if override.text is None or not _GROUP.fullmatch(override.key) or (override.value and override.value.is_section):
         return False
-    return any(os.path.isdir(folder / override.key.partition("@")[0]) for folder in folders)  # noqa: PTH112
+    return any((folder / override.key.partition("@")[0]).is_dir() for folder in folders)
 
 
 def _has_hydra() -> bool:

@@ -34,14 +34,13 @@ class Document:
         self._check_batch_size()
 
     def with_overrides(self, overrides: Sequence[str] | Mapping[str, Any]) -> "Document":
-        """This config with further overrides, which references follow. A mapping sets keys whether or not they exist."""
+        """This config with more overrides, which references follow. A mapping's keys need not exist yet."""
         return Document(self._source, self._overrides + parse_overrides(overrides, self._root.location), self._now)
 
     def locate(self, key_path: KeyPath) -> Location | None:
         """Where a key is written, or else its nearest parent. Paths beneath a reference lead to its target."""
-        *_, (last, target) = self._walk(key_path)
-        is_found = self._find(key_path) is not None
-        return last.location if is_found else target.location
+        *_, (_, parent) = self._walk(key_path)
+        return (self._find(key_path) or parent).location
 
     def is_helper(self, key_path: KeyPath) -> bool:
         """Whether a key serves other keys or came through a `defaults:` list, so that the schema need not know it."""

@@ -85,7 +85,7 @@ def apply_override(root: Node, override: Override) -> None:
 def _set(root: Node, path: KeyPath, override: Override) -> None:
     assert override.value is not None
     is_setting = len(path) == 1 and (override.key in _SETTINGS or override.key.startswith("resume_"))
-    prefix = "++" if is_setting else override.prefix
+    prefix = "++" if is_setting or path[0] == "hydra" else override.prefix
     value = override.value.copy()
     node = _walk(root, path, create=bool(prefix))
     if prefix == "+" and node.value is not None and not (value.is_section or value.is_list):

@@ -191,6 +191,8 @@ def parse_value(text: str, location: Location | None) -> Node:
 
 def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, path: Path) -> ConfigError:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    if "nesting depth" in str(error.problem):  # libyaml reads ahead, and some versions have a limit of their own
+        return too_deep(Location(path, line))
     start = error.context_mark.line + 1 if error.context_mark else line
     if (error.context or "").startswith(("while scanning a simple key", "while scanning a quoted")):
         line = start  # a missing colon or quote is noticed only further on
@@ -201,6 +203,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, path: Path) -> Confi
     hint = "Check the indentation, and quote text that holds `: ` or starts with a symbol."
     if "flow" in context and b"${" in text:
         hint = 'Inside [...] and {...}, put a reference in quotes: "${a.b}".'
+    elif "\N{NO-BREAK SPACE}".encode() in b"".join(data.splitlines()[max(start - 2, 0) : line]):
+        hint = "There is a no-break space here or just above, as in text copied from a web page. Use plain spaces."
     elif "alias" in str(error.problem):
         hint = "Define the anchor, as `&name`, above its first use."
     return ConfigError(f"invalid YAML: {error.problem}{context}", location=Location(path, line), hint=hint)

@@ -1,7 +1,9 @@
 """Resolve `${...}`: each once, within the limits, remembering what it points at and whether that may be a secret."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 from noether.config import templates
@@ -42,6 +44,7 @@ class References:
         self._pending: dict[Node, KeyPath] = {}
         self._active: list[Node] = []
         self._secret: set[Node] = set()
+        self._failures: dict[Node, ConfigError] = {}
         self._secret_reads = self._values = self._characters = self._template_characters = 0
         self._find(root, ())
 
@@ -56,6 +59,9 @@ class References:
             self.unresolved.add(node)
         elif path[:1] != ("hydra",) and (node.text == MISSING or "${" in node.text):
             self._pending[node] = path
+            if not node.reference:
+                with self._visiting(node):
+                    self._count_template(node.text)
         for key, child in node.items():
             self._find(child, (*path, key))
 
@@ -119,13 +125,14 @@ class References:
             try:
                 with self._visiting(node):
                     self.targets[node] = self._evaluate(node, path)
-            except _ResolverFailed:
-                if any(self._pending[user][0] not in _ELSEWHERE for user in [*self._active, node]):
-                    raise
+            except _ResolverFailed as error:
+                self._failures[node] = error
                 self.targets[node] = Node(node.value, node.location)
                 self._secret_reads += 1
             if self._secret_reads > secret_reads:
                 self._secret.add(node)
+        if node in self._failures and any(self._pending[user][0] not in _ELSEWHERE for user in [*self._active, node]):
+            raise self._failures[node]
         self._secret_reads += node in self._secret
         return self.targets[node]
 
@@ -137,7 +144,6 @@ class References:
             )
         if key := node.reference:
             return self._follow(self._look_up(key, path))
-        self._count_template(node.text)
         copies: list[tuple[Any, Node]] = []
 
         def value_of(found: Node) -> Any:
@@ -153,6 +159,8 @@ class References:
 
     def _count_template(self, text: str) -> None:
         self._template_characters += len(text)
+        if max(accumulate(1 if brace == "{" else -1 for brace in re.findall("[{}]", text)), default=0) > MAX_DEPTH:
+            raise ConfigError("a reference is nested too deeply")
         if self._template_characters > MAX_TEMPLATE_CHARACTERS:
             raise ConfigError(f"strings with references in them hold more than {MAX_TEMPLATE_CHARACTERS:,} characters")
 

@@ -37,6 +37,10 @@ def to_yaml(values: dict[str, Any], anchored: Collection[str]) -> str:
         def ignore_aliases(self, data: Any) -> bool:
             return True
 
+        def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+            # Only double quotes keep Unicode's own line breaks as they are.
+            return super().represent_scalar(tag, value, '"' if re.search("[\x85\u2028\u2029]", value) else style)
+
         def serialize_node(self, node: Any, parent: Any, index: Any) -> None:
             if parent is None:
                 names: set[str] = set()

@@ -1,0 +1,33 @@
+"""Every use of a private name of torch, omegaconf, hydra or Lightning. Each has a test.
+
+Import libraries inside the functions: `noether.config` uses this module, and must not import torch.
+"""
+
+from typing import Any
+
+
+def stop_loader_workers(batches: Any) -> None:
+    """End the workers of a DataLoader's iterator now, even those that are stuck or ignore SIGTERM.
+
+    torch ends them only once the iterator is collected, which a traceback can put off for good.
+    """
+    try:
+        batches._shutdown_workers()
+    finally:
+        for worker in batches._workers:
+            worker.kill()
+            worker.join()
+
+
+def hydra_defaults_list(source: Any, config_name: str, overrides: list[Any]) -> Any:
+    """Hydra's answer to which files make up a config, in which order and under which keys.
+
+    The public `hydra.compose` reads the files itself, without limits or line numbers, and replaces global resolvers.
+    """
+    from hydra._internal.config_repository import ConfigRepository
+    from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+    from hydra._internal.defaults_list import create_defaults_list
+
+    repository = ConfigRepository(ConfigSearchPathImpl())
+    repository.sources = [source]
+    return create_defaults_list(repository, config_name, overrides, prepend_hydra=False, skip_missing=False)
