@@ -3,6 +3,7 @@
 Import libraries inside the functions: `noether.config` uses this module, and must not import torch.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -31,3 +32,14 @@ def hydra_defaults_list(source: Any, config_name: str, overrides: list[Any]) -> 
     repository = ConfigRepository(ConfigSearchPathImpl())
     repository.sources = [source]
     return create_defaults_list(repository, config_name, overrides, prepend_hydra=False, skip_missing=False)
+
+
+class ConversionHook:
+    """Mixed in ahead of `nn.Module`, to hear of `.to()`, `.double()` and the like, also when called on a parent."""
+
+    def before_conversion(self, convert: Callable[[Any], Any]) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
+        self.before_conversion(fn)
+        return super()._apply(fn, recurse)  # type: ignore[misc]

@@ -36,7 +36,9 @@ def _rebuild_mapping(old: Mapping[Any, Any], children: dict[Any, Any]) -> Any:
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, tuple) or (isinstance(value, list) and not all(isinstance(v, _SCALARS) for v in value))
+    if isinstance(value, tuple):
+        return not (value and all(isinstance(item, str) for item in value))  # torch collates strings into a tuple
+    return isinstance(value, list) and not all(isinstance(item, _SCALARS) for item in value)
 
 
 def _rebuild_dataclass(old: Any, children: dict[Any, Any]) -> Any:
@@ -46,7 +48,7 @@ def _rebuild_dataclass(old: Any, children: dict[Any, Any]) -> Any:
     return new
 
 
-def _is_metatensor(value: Any, name: str) -> bool:
+def is_metatensor(value: Any, name: str) -> bool:
     if isinstance(value, torch.ScriptObject):
         return str(value._type()).endswith(f"metatensor.{name}")  # type: ignore[attr-defined]
     return type(value).__name__ == name and type(value).__module__.startswith("metatensor")
@@ -87,11 +89,11 @@ _CONTAINERS = [
         _rebuild_dataclass,
     ),
     Container(
-        lambda v: _is_metatensor(v, "TensorBlock"),
+        lambda v: is_metatensor(v, "TensorBlock"),
         lambda v: {"values": v.values, **dict(v.gradients())},
         _rebuild_block,
     ),
-    Container(lambda v: _is_metatensor(v, "TensorMap"), lambda v: dict(enumerate(v.blocks())), _rebuild_map),
+    Container(lambda v: is_metatensor(v, "TensorMap"), lambda v: dict(enumerate(v.blocks())), _rebuild_map),
 ]
 
 
@@ -138,13 +140,15 @@ def tensors(tree: Any) -> dict[str, torch.Tensor]:
     return {name: leaf for name, leaf in _walk(tree, "") if isinstance(leaf, torch.Tensor)}
 
 
-def map_named(function: Callable[[str, Any], Any], tree: Any, name: str = "") -> Any:
-    """A copy of the tree with `function(name, leaf)` in place of each leaf."""
+def map_named(
+    function: Callable[[str, Any], Any], tree: Any, name: str = "", is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """A copy of the tree with `function(name, leaf)` in place of each leaf. `is_leaf` keeps containers whole."""
     container = _container_of(tree)
-    if container is None:
+    if container is None or (is_leaf is not None and is_leaf(tree)):
         return function(name or ROOT, tree)
     mapped = {
-        key: map_named(function, child, f"{name}.{key}" if name else str(key))
+        key: map_named(function, child, f"{name}.{key}" if name else str(key), is_leaf)
         for key, child in container.children(tree).items()
     }
     return container.rebuild(tree, mapped)

@@ -1,0 +1,84 @@
+"""A model with at most one optimizer."""
+
+from typing import Any, Self
+
+from torch.amp import GradScaler
+
+from noether.core.models.base import ModelBase
+from noether.core.optimizer import OptimizerWrapper
+from noether.core.optimizer.groups import OPTIMIZER_KEY
+from noether.core.schemas.models import ModelBaseConfig
+from noether.core.utils.training import UpdateCounter
+from noether.errors import ConfigError, NoetherError
+
+
+class MissingOptimizerError(NoetherError, RuntimeError):
+    """A model has parameters to train and nothing to train them with."""
+
+
+class Model(ModelBase):
+    """Subclasses annotate their config class on `__init__`, and define `forward`."""
+
+    def __init__(
+        self,
+        model_config: ModelBaseConfig,
+        is_frozen: bool = False,
+        update_counter: UpdateCounter | None = None,
+        path_provider: Any = None,
+        data_container: Any = None,
+    ) -> None:
+        super().__init__(model_config, update_counter, path_provider, data_container)
+        self._is_frozen = bool(is_frozen or model_config.is_frozen)
+        if self._is_frozen and model_config.optimizer_config is not None:
+            raise ConfigError(
+                f"the model {self.name!r} is frozen, and has an optimizer_config",
+                at=OPTIMIZER_KEY,
+                hint="Remove optimizer_config or is_frozen.",
+            )
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._is_frozen
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode and not self.is_frozen)
+
+    def initialize_weights(self) -> Self:
+        """Leaves the values alone, and turns off the gradients of a frozen model. Override it to set weights."""
+        self._freeze_if_frozen()
+        return self
+
+    def _freeze_if_frozen(self) -> None:
+        if self.is_frozen:
+            for _, parameter in self.named_parameters():
+                parameter.requires_grad = False
+            self.eval()
+
+    def initialize_optimizer(self) -> None:
+        self._freeze_if_frozen()  # an override of initialize_weights need not call ours
+        config = self.model_config.optimizer_config
+        if not any(parameter.requires_grad for _, parameter in self.named_parameters()):
+            self._optimizer = None
+        elif config is None:
+            raise MissingOptimizerError(
+                f"the model {self.name!r} has trainable parameters and no optimizer_config",
+                at=("model",),
+                hint="Add `optimizer_config: {kind: torch.optim.AdamW, lr: 1.0e-3}`, or `is_frozen: true`.",
+            )
+        else:
+            self._optimizer = OptimizerWrapper(self, config, self.update_counter)
+
+    def get_named_models(self) -> dict[str, ModelBase]:
+        return {self.name: self}
+
+    def optimizer_schedule_step(self) -> None:
+        if self._optimizer is not None:
+            self._optimizer.schedule_step()
+
+    def optimizer_step(self, grad_scaler: GradScaler | None) -> None:
+        if self._optimizer is not None:
+            self._optimizer.step(grad_scaler)
+
+    def optimizer_zero_grad(self, set_to_none: bool = True) -> None:
+        if self._optimizer is not None:
+            self._optimizer.zero_grad(set_to_none)

@@ -1,0 +1,181 @@
+"""One model's optimizer, with its clipping and its schedules."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from noether.config.kinds import import_kind
+from noether.core.factory import Factory
+from noether.core.optimizer.build import build_optimizer
+from noether.core.optimizer.closure import step_with_closure
+from noether.core.optimizer.groups import OPTIMIZER_KEY
+from noether.core.optimizer.lion import Lion
+from noether.core.optimizer.state import StateMismatchError, load_named_state, named_state
+from noether.core.schedules import ScheduleBase
+from noether.core.schemas.optimizers import OptimizerConfig
+from noether.core.schemas.schedules import TorchSchedulerConfig
+from noether.core.utils.training import UpdateCounter
+from noether.errors import ConfigError, NoetherError, NoetherWarning
+
+
+class OptimizerWrapper:
+    """Trains the parameters of `model` that require a gradient now.
+
+    Where `takes_closure` is true, the loop sets two attributes before each step: `closure`, which zeroes the
+    gradients, runs forward and backward and returns the loss, and `loss`, the value that it has already computed.
+    `needs_closure` says that the optimizer cannot do without. A class declares that with `needs_closure = True`,
+    or else its first step shows it. A class that reads no gradients declares `needs_gradients = False`.
+    """
+
+    def __init__(self, model: nn.Module, config: OptimizerConfig, update_counter: UpdateCounter | None = None) -> None:
+        self.config = config
+        self.update_counter = update_counter
+        self.closure: Callable[[], Tensor] | None = None
+        self.loss: Tensor | None = None
+        self._parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.torch_optim = optimizer = build_optimizer(model, self._parameters, config)
+
+        closure_parameter = inspect.signature(optimizer.step).parameters.get("closure")
+        self.needs_gradients = bool(getattr(optimizer, "needs_gradients", True))
+        self.needs_closure = (
+            bool(getattr(optimizer, "needs_closure", False))
+            or isinstance(optimizer, torch.optim.LBFGS)
+            or (closure_parameter is not None and closure_parameter.default is inspect.Parameter.empty)
+        )
+        is_known = type(optimizer) is Lion or type(optimizer).__module__.startswith("torch.optim.")
+        self.takes_closure = self.needs_closure or (closure_parameter is not None and not is_known)
+
+        self.schedule = self._build_schedule()
+        self._scheduler_steps = 0
+        self.weight_decay_schedule: ScheduleBase | None = Factory().create(config.weight_decay_schedule)
+        self._decaying = [index for index, group in enumerate(optimizer.param_groups) if group.get("weight_decay")]
+        if self.weight_decay_schedule and not self._decaying:
+            message = "weight_decay_schedule has no effect: it applies to parameters whose weight_decay is above 0"
+            warnings.warn(message, NoetherWarning, stacklevel=2)
+
+    def _build_schedule(self) -> ScheduleBase | LRScheduler | None:
+        config = self.config.schedule_config
+        schedule: ScheduleBase | LRScheduler | None
+        if not isinstance(config, TorchSchedulerConfig):
+            schedule = Factory().create(config)
+            return schedule
+        try:
+            schedule = import_kind(config.kind)(self.torch_optim, **config.arguments())
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"cannot build {config.kind}: {error}", at=(*OPTIMIZER_KEY, "schedule_config")) from error
+        return schedule
+
+    def step(self, grad_scaler: torch.amp.GradScaler | None = None) -> None:
+        """Unscale, clip and step. The loop updates the scaler, once all of its optimizers have stepped."""
+        loss, self.loss = self.loss, None
+        if grad_scaler is not None and grad_scaler.is_enabled() and self.needs_gradients:
+            self._scaled_step(grad_scaler)
+            return
+        self._clip()
+        if self.closure is not None and self.takes_closure:
+            evaluations = step_with_closure(self.torch_optim, self._evaluate, loss)
+            self.needs_closure |= evaluations > (loss is None)
+        else:
+            self._without_closure(self.torch_optim.step, "Set `closure` on the optimizer before stepping it.")
+
+    def _scaled_step(self, grad_scaler: torch.amp.GradScaler) -> None:
+        if any(parameter.grad is not None for parameter in self._parameters.values()):
+            grad_scaler.unscale_(self.torch_optim)
+            self._clip()
+            hint = "Loss scaling rules closures out. Use the precision bfloat16 or float32."
+            self._without_closure(lambda: grad_scaler.step(self.torch_optim), hint)
+
+    def _without_closure(self, step: Callable[[], object], hint: str) -> None:
+        cause = None
+        if not self.needs_closure:
+            try:
+                step()
+                return
+            except Exception as error:
+                if not self.takes_closure or not any(s in str(error).lower() for s in ("closure", "not callable")):
+                    raise
+                self.needs_closure, cause = True, error
+        raise NoetherError(f"{self.config.kind} needs a closure", at=OPTIMIZER_KEY, hint=hint) from cause
+
+    def _evaluate(self) -> Tensor:
+        assert self.closure is not None
+        with torch.set_grad_enabled(self.needs_gradients or torch.is_grad_enabled()):
+            loss = self.closure()
+        self._clip()
+        return loss
+
+    def _clip(self) -> None:
+        by_value, by_norm = self.config.clip_grad_value, self.config.clip_grad_norm
+        if (by_value or by_norm) and (parameters := [p for p in self._parameters.values() if p.grad is not None]):
+            if by_value:
+                nn.utils.clip_grad_value_(parameters, by_value)
+            if by_norm:
+                nn.utils.clip_grad_norm_(parameters, by_norm)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.torch_optim.zero_grad(set_to_none=set_to_none)
+
+    def schedule_step(self) -> None:
+        """Set the rate and the decay for the update that comes next. Calling it twice changes nothing."""
+        if isinstance(self.schedule, ScheduleBase):
+            self.set_rate(self._value_at(self.schedule, self._counter().update))
+        elif self.schedule is not None and self.config.schedule_config is not None:
+            counter = self._counter()
+            due = counter.epoch if self.config.schedule_config.interval == "epoch" else counter.update
+            while self._scheduler_steps < due:
+                self.schedule.step()
+                self._scheduler_steps += 1
+        if self.weight_decay_schedule is not None:
+            decay = self._value_at(self.weight_decay_schedule, self._counter().update)
+            for index in self._decaying:
+                self.torch_optim.param_groups[index]["weight_decay"] = decay
+
+    def rate_at(self, update: int) -> float | None:
+        """The base rate once `update` updates are finished; `None` without a noether schedule."""
+        return self._value_at(self.schedule, update) if isinstance(self.schedule, ScheduleBase) else None
+
+    def set_rate(self, rate: float) -> None:
+        for group in self.torch_optim.param_groups:
+            group["lr"] = rate * group.get("lr_scale", 1.0)
+
+    def _counter(self) -> UpdateCounter:
+        if self.update_counter is None:
+            raise RuntimeError("a schedule needs the position in the run: set model.update_counter")
+        return self.update_counter
+
+    def _value_at(self, schedule: ScheduleBase, update: int) -> float:
+        counter = self._counter()
+        total, per_epoch = counter.total_updates, counter.updates_per_epoch
+        if total is None:
+            raise ConfigError(
+                f"{schedule} needs the length of the run, and the training data has no length",
+                at=OPTIMIZER_KEY,
+                hint="Limit the run with max_updates or max_samples.",
+            )
+        if counter.schedule_span is not None:
+            real_total, per_epoch = counter.schedule_span
+            update, total = min(real_total, round(update * (real_total - 1) / max(1, total - 1))), real_total
+        if schedule.config.interval == "epoch":
+            update = update - update % per_epoch if per_epoch else min(update, counter.epoch_start)
+        return float(schedule.get_value(update, total))
+
+    def state_dict(self) -> dict[str, Any]:
+        state = named_state(self.torch_optim, self._parameters)
+        if isinstance(self.schedule, LRScheduler):
+            state["scheduler"] = {"steps": self._scheduler_steps, "state": self.schedule.state_dict()}
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        state = dict(state_dict)
+        scheduler = state.pop("scheduler", None)
+        if (scheduler is not None) != isinstance(self.schedule, LRScheduler):
+            raise StateMismatchError("it was saved with another sort of schedule")
+        load_named_state(self.torch_optim, self._parameters, state)
+        if isinstance(self.schedule, LRScheduler):
+            self.schedule.load_state_dict(scheduler["state"])
+            self._scheduler_steps = scheduler["steps"]

@@ -1,0 +1,152 @@
+"""The built-in schedules."""
+
+import math
+
+from noether.core.schedules.base import DecreasingSchedule, IncreasingSchedule, ScheduleBase
+from noether.core.schemas import schedules as configs
+from noether.errors import ConfigError
+
+
+def _linear(step: int, total_steps: int) -> float:
+    """0 at the first update and 1 from the last one on."""
+    return min(1.0, step / max(1, total_steps - 1))
+
+
+def _cosine(step: int, total_steps: int) -> float:
+    return (1 - math.cos(math.pi * _linear(step, total_steps))) / 2
+
+
+def _polynomial(step: int, total_steps: int, power: float) -> float:
+    return 1 - math.pow(1 - _linear(step, total_steps), power)
+
+
+def _intervals_passed(step: int, total_steps: int, interval: float) -> int:
+    # Rounded first, since 0.3 / 0.1 falls just short of 3.
+    return math.floor(round(step / max(1, total_steps) / interval, 10))
+
+
+class ConstantSchedule(ScheduleBase):
+    config: configs.ConstantScheduleConfig
+
+    def __init__(self, config: configs.ConstantScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _get_value(self, step: int, total_steps: int) -> float:
+        return self.config.value
+
+
+class CustomSchedule(ScheduleBase):
+    config: configs.CustomScheduleConfig
+
+    def __init__(self, config: configs.CustomScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _get_value(self, step: int, total_steps: int) -> float:
+        values = self.config.values
+        if step >= len(values):
+            raise ConfigError(
+                f"the schedule lists {len(values)} values, and the run has {total_steps} updates",
+                hint="List one value for each update.",
+            )
+        return values[step]
+
+
+class LinearIncreasingSchedule(IncreasingSchedule):
+    def __init__(self, config: configs.LinearIncreasingScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _progress(self, step: int, total_steps: int) -> float:
+        return _linear(step, total_steps)
+
+
+class LinearDecreasingSchedule(DecreasingSchedule):
+    def __init__(self, config: configs.LinearDecreasingScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _progress(self, step: int, total_steps: int) -> float:
+        return _linear(step, total_steps)
+
+
+class CosineIncreasingSchedule(IncreasingSchedule):
+    def __init__(self, config: configs.CosineIncreasingScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _progress(self, step: int, total_steps: int) -> float:
+        return _cosine(step, total_steps)
+
+
+class CosineDecreasingSchedule(DecreasingSchedule):
+    def __init__(self, config: configs.CosineDecreasingScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _progress(self, step: int, total_steps: int) -> float:
+        return _cosine(step, total_steps)
+
+
+class PolynomialIncreasingSchedule(IncreasingSchedule):
+    config: configs.PolynomialIncreasingScheduleConfig
+
+    def __init__(self, config: configs.PolynomialIncreasingScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _progress(self, step: int, total_steps: int) -> float:
+        return _polynomial(step, total_steps, self.config.power)
+
+
+class PolynomialDecreasingSchedule(DecreasingSchedule):
+    config: configs.PolynomialDecreasingScheduleConfig
+
+    def __init__(self, config: configs.PolynomialDecreasingScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _progress(self, step: int, total_steps: int) -> float:
+        return _polynomial(step, total_steps, self.config.power)
+
+
+class StepDecreasingSchedule(DecreasingSchedule):
+    config: configs.StepDecreasingScheduleConfig
+
+    def __init__(self, config: configs.StepDecreasingScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _progress(self, step: int, total_steps: int) -> float:
+        return 1 - self.config.factor ** _intervals_passed(step, total_steps, self.config.decreases_interval)
+
+
+class StepIntervalSchedule(ScheduleBase):
+    config: configs.StepIntervalScheduleConfig
+
+    def __init__(self, config: configs.StepIntervalScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _get_value(self, step: int, total_steps: int) -> float:
+        passed = _intervals_passed(step, total_steps, self.config.update_interval)
+        return self.config.start_value * self.config.factor**passed
+
+
+class StepFixedSchedule(ScheduleBase):
+    config: configs.StepFixedScheduleConfig
+
+    def __init__(self, config: configs.StepFixedScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _get_value(self, step: int, total_steps: int) -> float:
+        passed = sum(fraction <= step / max(1, total_steps) for fraction in self.config.steps)
+        return self.config.start_value * self.config.factor**passed
+
+
+class LinearWarmupCosineDecaySchedule(ScheduleBase):
+    config: configs.LinearWarmupCosineDecayScheduleConfig
+
+    def __init__(self, config: configs.LinearWarmupCosineDecayScheduleConfig) -> None:
+        super().__init__(config)
+
+    def _get_value(self, step: int, total_steps: int) -> float:
+        config = self.config
+        start, peak = config.start_value, config.max_value
+        warmup = config.warmup_steps or int((config.warmup_percent or 0) * (total_steps - 1))
+        if step >= warmup:
+            return peak + (config.end_value - peak) * _cosine(step - warmup, total_steps - warmup)
+        span = total_steps if config.warmup_percent == 1 else warmup
+        # A warm-up from 0 starts one step in, so that the first update is not wasted.
+        return start + (peak - start) * step / span if start else peak * (step + 1) / (span + 1)

@@ -1,0 +1,55 @@
+"""Configs of classes that know nothing of configs: the keys that are not ours are their constructor's arguments."""
+
+import inspect
+from typing import Any, ClassVar, Self
+
+from pydantic import ConfigDict, model_validator
+
+from noether.config.kinds import import_kind
+from noether.core.schemas.lib import StrictConfig, UnknownKeyError
+from noether.errors import ConfigError, did_you_mean
+
+
+class ForeignConfig(StrictConfig):
+    """Describes `Class(subject, **arguments)`, and checks the arguments against the signature."""
+
+    model_config = ConfigDict(extra="allow")
+    own_keys: ClassVar[frozenset[str]] = frozenset({"kind"})
+
+    kind: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_hydra_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {"kind" if key == "_target_" else key: item for key, item in values.items() if key != "_partial_"}
+
+    @model_validator(mode="after")
+    def _check_arguments(self) -> Self:
+        self.check_kind(import_kind(self.kind))
+        parameters = self.constructor_parameters()
+        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        arguments = self.arguments()
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            for key in (*arguments, *(self.model_extra or ())):
+                if key not in named:
+                    hint = did_you_mean(key, {*named, *self.own_keys} - {key})
+                    raise UnknownKeyError(f"unknown key {key!r}: {self.kind} does not take it", at=(key,), hint=hint)
+        for name, parameter in named.items():
+            if parameter.default is parameter.empty and name not in arguments:
+                raise ConfigError(f"{self.kind} needs the argument {name!r}", at=("kind",), hint=f"Add `{name}:` here.")
+        return self
+
+    def check_kind(self, found: Any) -> None:
+        """Raise a `ConfigError` if `kind` names the wrong sort of thing."""
+        raise NotImplementedError
+
+    def constructor_parameters(self) -> list[inspect.Parameter]:
+        """Those after the subject."""
+        parameters = list(inspect.signature(import_kind(self.kind)).parameters.values())
+        return [p for position, p in enumerate(parameters) if position > 0 or p.kind is p.VAR_KEYWORD]
+
+    def arguments(self) -> dict[str, Any]:
+        """What the constructor is given. `None` is left out, so that the class's own default holds."""
+        return {key: value for key, value in self if key not in self.own_keys and value is not None}
