@@ -11,6 +11,7 @@ from noether.runs.paths import PathProvider
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 0.5
+GRACE_SECONDS = 5.0
 
 
 class Interrupted(KeyboardInterrupt):
@@ -22,16 +23,25 @@ class Interrupted(KeyboardInterrupt):
         self.paths = paths
 
 
+class EvaluationAbandoned(BaseException):
+    """A pass over a data set was given up, so that an interrupted run can save before it is killed."""
+
+
 class SignalWatch:
     def __init__(self) -> None:
         self.received = 0
         self._received_at = 0.0
+
+    def raise_if_overdue(self) -> None:
+        if self.received and time.monotonic() - self._received_at >= GRACE_SECONDS:
+            raise EvaluationAbandoned
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
+        self.received = 0
         previous = {signum: signal.signal(signum, self._handle) for signum in SIGNALS}
         try:
             yield

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from noether.core.callbacks import CallbackBase, EarlyStopIteration
+from noether.runs.interrupts import EvaluationAbandoned
 
 if TYPE_CHECKING:
     from noether.core.models import ModelBase
@@ -60,7 +61,7 @@ class Hooks:
             for callback in self.update_trackers:
                 callback.track_after_update_step(update_counter=self._counter, times=times)
 
-    def after_update(self) -> Exception | None:
+    def after_update(self) -> BaseException | None:
         counter = self._counter
         due = self._every_update or (self._every_epoch and counter.is_full_epoch)
         for callback in self._callbacks:
@@ -69,7 +70,7 @@ class Hooks:
             return None
         return self.run("after_update", "after_epoch") if counter.is_full_epoch else self.run("after_update")
 
-    def run(self, *hooks: str) -> Exception | None:
+    def run(self, *hooks: str) -> BaseException | None:
         """Goes on to the end even if a callback raises. Returns the first error, or else an early stop."""
         raised: list[Exception] = []
         with self._evaluating():
@@ -77,6 +78,8 @@ class Hooks:
                 for callback in self._callbacks:
                     try:
                         getattr(callback, hook)(update_counter=self._counter)
+                    except EvaluationAbandoned as abandoned:
+                        return abandoned
                     except Exception as error:
                         raised.append(error)
         return min(raised, key=lambda error: isinstance(error, EarlyStopIteration), default=None)

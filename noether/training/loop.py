@@ -15,7 +15,7 @@ from noether import tree
 from noether.core.callbacks import EarlyStopIteration
 from noether.core.utils.seeding import seed_all
 from noether.errors import NoetherError
-from noether.runs.interrupts import Interrupted, SignalWatch
+from noether.runs.interrupts import EvaluationAbandoned, Interrupted
 from noether.training.hooks import Hooks
 from noether.training.progress import ProgressBar
 from noether.training.trainers.types import NonFiniteLoss
@@ -34,7 +34,6 @@ class Loop:
     def __init__(self, trainer: BaseTrainer, model: ModelBase) -> None:
         self._trainer, self._model, self._counter = trainer, model, trainer.update_counter
         self._hooks = Hooks(trainer, model)
-        self._signals = SignalWatch()
         self._bar: ProgressBar | None = None
         self._skipped_in_a_row = 0
 
@@ -47,11 +46,12 @@ class Loop:
             signum, stop = 0, False
             while not (stop or signum or self._is_finished()):
                 stop = self._step(feed) or counter.update == trainer.options.stop_after
-                signum = max(trainer.ranks.gather(self._signals.received))
+                signum = max(trainer.ranks.gather(trainer.signals.received))
             trainer.updater.watch.check()
             # Before after_training, which may change the weights for good.
             trainer.checkpoint_writer.save(self._model, "latest")
             self._hooks.call_all("after_training")
+            trainer.ranks.gather(None)  # torchrun would kill rank 0 in mid-write if another rank left first
         if signum:
             raise Interrupted(signum, counter.update, trainer.path_provider)
 
@@ -77,7 +77,7 @@ class Loop:
             stack.callback(setattr, updater.watch, "patience", 1)
             stack.enter_context(torch.enable_grad())
             if options.handle_signals:
-                stack.enter_context(self._signals.installed())
+                stack.enter_context(trainer.signals.installed())
             if options.progress and trainer.ranks.rank == 0:
                 self._bar = stack.enter_context(closing(ProgressBar(self._counter)))
             yield stack.enter_context(closing(trainer.feeds.training()))
@@ -114,7 +114,7 @@ class Loop:
             self._bar.show(losses["total"])
         return self._conclude(self._hooks.after_update())
 
-    def _conclude(self, raised: Exception | None) -> bool:
+    def _conclude(self, raised: BaseException | None) -> bool:
         """Write what the callbacks asked for, and act on what they raised."""
         writer = self._trainer.checkpoint_writer
         self._trainer.log_writer.flush()
@@ -122,6 +122,10 @@ class Loop:
         if raised is None:
             return False
         iteration = self._counter.cur_iteration
+        if isinstance(raised, EvaluationAbandoned):
+            self._trainer.feeds.abandoned_at = self._counter.update
+            self._trainer.logger.warning("the remaining callbacks of %s were dropped to save in time", iteration)
+            return True
         if isinstance(raised, EarlyStopIteration):
             self._trainer.logger.info("%s stopped the run at %s", str(raised) or "a callback", iteration)
             writer.save(self._model, f"{iteration}.early_exit")
@@ -171,6 +175,12 @@ def _faults_explained() -> Iterator[None]:
             raise NoetherError(
                 f"a loader worker died: {text.strip()}",
                 hint="It may have run out of memory. num_workers=0 reads in the main process.",
+            ) from None
+        if text.startswith("Expected to have finished reduction"):
+            raise NoetherError(
+                "some parameters got no gradient, and the ranks were waiting for one",
+                at=("trainer",),
+                hint="If that is intended, add `find_unused_params: true`.",
             ) from None
         if isinstance(error, torch.distributed.DistError) or "/gloo/" in text:
             raise NoetherError(

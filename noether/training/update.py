@@ -50,9 +50,13 @@ class Updater:
         self._shapes_seen: list[dict[str, float]] | None = []
 
     def distribute(self, model: ModelBase) -> None:
-        config = self._trainer.config
+        trainer, config = self._trainer, self._trainer.config
+        # With several backward passes per update, a static graph would leave the gradients unreduced, and not say so.
+        accumulates = trainer.micro_batch_size * trainer.ranks.size < config.effective_batch_size
         self._parallel = torch.nn.parallel.DistributedDataParallel(
-            _Synchronised(model), find_unused_parameters=config.find_unused_params, static_graph=config.static_graph
+            _Synchronised(model),
+            find_unused_parameters=config.find_unused_params or (config.static_graph and accumulates),
+            static_graph=config.static_graph and not accumulates,
         )
 
     def seed(self, rank: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
@@ -111,9 +112,13 @@ class PeriodicDataIteratorCallback(PeriodicCallback):
                 results.append(self.process_data(batch, trainer_model=trainer_model))
         return results
 
+    def join_results(self, per_batch: list[Any]) -> Any:
+        """What `process_results` receives."""
+        return collate_results(per_batch)
+
     def periodic_callback(self, *, interval_type: IntervalType, update_counter: UpdateCounter, **kwargs: Any) -> None:
-        per_batch = self.evaluate(kwargs["data_iter"].counted, kwargs["trainer_model"])
-        results = collate_results(self.trainer.feeds.gather_results(per_batch))
+        evaluate = partial(self.evaluate, kwargs["data_iter"].counted, kwargs["trainer_model"])
+        results = self.join_results(self.trainer.feeds.gather_results(evaluate))
         self.process_results(results, interval_type=interval_type, update_counter=update_counter)
 
     def _fire(self, interval_type: IntervalType, update_counter: UpdateCounter) -> None:

@@ -1,7 +1,7 @@
 """Configs of the callbacks."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -31,9 +31,11 @@ class CallBackBaseConfig(StrictConfig):
     every_n_updates: PositiveInt | None = None
     every_n_samples: PositiveInt | None = None
 
+    timing_keys: ClassVar[tuple[str, ...]] = ("every_n_epochs", "every_n_updates", "every_n_samples")
+
     @model_validator(mode="after")
-    def _check_interval(self) -> Self:
-        require_one_of(self, ("every_n_epochs", "every_n_updates", "every_n_samples"))
+    def _check_timing(self) -> Self:
+        require_one_of(self, self.timing_keys)
         return self
 
 
@@ -123,7 +125,4 @@ class FixedEarlyStopperConfig(CallBackBaseConfig):
     stop_at_update: PositiveInt | None = None
     stop_at_sample: PositiveInt | None = None
 
-    @model_validator(mode="after")
-    def _check_interval(self) -> Self:
-        require_one_of(self, ("stop_at_epoch", "stop_at_update", "stop_at_sample"))
-        return self
+    timing_keys: ClassVar[tuple[str, ...]] = ("stop_at_epoch", "stop_at_update", "stop_at_sample")

@@ -1,6 +1,6 @@
 """The training loss, measured on a whole data set."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -30,11 +30,28 @@ class OfflineLossCallback(PeriodicDataIteratorCallback):
         terms = {f"term:{name}": term for name, term in result.terms(samples).items()}
         return {"terms": terms, "losses": result.logged(samples), "outputs": outputs}
 
+    def evaluate(self, batches: Iterable[tuple[Any, int]], trainer_model: Any) -> list[Any]:
+        return _padded(super().evaluate(batches, trainer_model))
+
+    def join_results(self, per_batch: list[Any]) -> Any:
+        return super().join_results(_padded(per_batch))  # again, since ranks can differ too
+
     def process_results(self, results: dict[str, Any], **_: Any) -> None:
         for name, loss in LossTally(_summed(results["terms"]), _summed(results["losses"])).losses().items():
             self.writer.add_scalar(f"loss/{self.dataset_key}/{name}", loss, logger=self.logger)
         for key, mean in _summed(results["outputs"]).items():
             self.writer.add_scalar(f"{key}/{self.dataset_key}", mean.value, logger=self.logger)
+
+
+def _padded(per_batch: list[dict[str, dict[str, Mean]]]) -> list[dict[str, dict[str, Mean]]]:
+    """A loss that some batches lack counts there with a mass of 0."""
+    nothing = {
+        part: {
+            name: Mean(torch.zeros_like(mean.total), 0) for result in per_batch for name, mean in result[part].items()
+        }
+        for part in (per_batch[0] if per_batch else ())
+    }
+    return [{part: nothing[part] | means for part, means in result.items()} for result in per_batch]
 
 
 def _summed(per_batch: Mapping[str, Mean]) -> dict[str, Mean]:

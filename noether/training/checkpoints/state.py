@@ -65,6 +65,8 @@ def load_trainer_state(trainer: BaseTrainer, state: dict[str, Any]) -> None:
         for name, now in _settings(trainer).items()
         if state["settings"][name] != now
     ]
+    if state["data"]["abandoned_at"] is not None:
+        changes.append(f"an interrupt cut short the callbacks of update {state['data']['abandoned_at']}")
     for callback in trainer.callbacks:
         if _key(callback) in state["callback_state_dicts"] and type(callback).state_dict is not CallbackBase.state_dict:
             callback.load_state_dict(state["callback_state_dicts"][_key(callback)])

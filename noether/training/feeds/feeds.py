@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from itertools import count, islice, zip_longest
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from itertools import islice
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 from noether import tree
 from noether.core.utils.seeding import derive_seed, seed_all
 from noether.errors import NoetherError, NoetherWarning
+from noether.runs.interrupts import EvaluationAbandoned
 from noether.training.feeds.order import shuffled
 from noether.training.feeds.reading import BatchReader, Loaded, Request
 from noether.training.feeds.streams import TrainingStream, position_of, rewound
@@ -57,6 +58,7 @@ class Feeds:
         self._datasets = trainer.data_container.datasets
         self._on_cpu = trainer.device.type == "cpu"
         self.skipped = 0
+        self.abandoned_at: int | None = None
         self._starts: dict[str, Any] = {}
         self._stream: TrainingStream | None = None
 
@@ -81,46 +83,37 @@ class Feeds:
 
     def evaluation(self, key: str, batch_size: int) -> Generator[tuple[Any, int], None, None]:
         """This rank's batches of one pass in order, with their sizes. The ranks take turns, and none is padded."""
-        dataset, ranks, seed = self._datasets[key], self._trainer.ranks, self._seed("evaluation", key)
-        empty = NoetherError(f"the data set {key!r} is empty, so there is nothing to evaluate", at=("datasets", key))
-        if isinstance(dataset, IterableDataset):
-            with rewound(dataset, self._starts.get(key)):
-                seed_all(seed)
-                stream = iter(dataset)
-                for number in count():
-                    seed_all(derive_seed(seed, number))
-                    if not (samples := list(islice(stream, batch_size))):
-                        if number == 0:
-                            raise empty
-                        return
-                    if number % ranks.size == ranks.rank:
-                        yield self.on_device(dataset.pipeline(samples)), len(samples)  # type: ignore[attr-defined]
-        everything = range(len(dataset))
-        if not everything:
-            raise empty
-        starts = everything[::batch_size][ranks.rank :: ranks.size]
-        requests = (Request(start, everything[start : start + batch_size]) for start in starts)
-        with closing(
-            self._loader().load(BatchReader(dataset, seed, per_sample=False), requests, len(starts))
-        ) as batches:
-            for loaded in batches:
-                yield self.on_device(loaded.batch), loaded.samples
+        is_stream = isinstance(self._datasets[key], IterableDataset)
+        read = self._streamed_pass if is_stream else self._indexed_pass
+        with closing(read(key, batch_size, self._seed("evaluation", key))) as batches:
+            for batch, samples in batches:
+                self._trainer.signals.raise_if_overdue()
+                yield self.on_device(batch), samples
 
-    def gather_results(self, per_batch: list[Any]) -> list[Any]:
-        """Every rank's results of `evaluation`, in the order of the data."""
+    def gather_results(self, evaluate: Callable[[], list[Any]]) -> list[Any]:
+        """What `evaluate` returns for each batch of `evaluation`, from all ranks and in the order of the data."""
         ranks = self._trainer.ranks
         if ranks.size == 1:
-            return per_batch
-        absent = object()
-        turns = zip_longest(*ranks.gather([tree.move(result, "cpu") for result in per_batch]), fillvalue=absent)
-        return [self.on_device(result) for turn in turns for result in turn if result is not absent]
+            return evaluate()
+        own = None
+        with suppress(EvaluationAbandoned):
+            own = [tree.move(result, "cpu") for result in evaluate()]
+        complete = [results for results in ranks.gather(own) if results is not None]
+        if len(complete) < ranks.size:
+            raise EvaluationAbandoned
+        batches = sum(map(len, complete))
+        return [self.on_device(complete[number % ranks.size][number // ranks.size]) for number in range(batches)]
 
     def on_device(self, batch: Any) -> Any:
         device = self._trainer.device
         return batch if self._on_cpu else tree.move(batch, device, non_blocking=device.type == "cuda")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skipped": self.skipped, "stream": self._stream and self._stream.state_dict()}
+        return {
+            "skipped": self.skipped,
+            "abandoned_at": self.abandoned_at,
+            "stream": self._stream and self._stream.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skipped = state["skipped"]
@@ -170,3 +163,31 @@ class Feeds:
                 seed_all(derive_seed(seed, self.position, part.start))
                 window.append(Loaded(pipeline(samples[part]), part.stop - part.start, reading, perf_counter() - start))
             yield window
+
+    def _indexed_pass(self, key: str, batch_size: int, seed: int) -> Generator[tuple[Any, int], None, None]:
+        dataset, ranks = self._datasets[key], self._trainer.ranks
+        everything = range(len(dataset))
+        if not everything:
+            raise _empty(key)
+        starts = everything[::batch_size][ranks.rank :: ranks.size]
+        requests = (Request(start, everything[start : start + batch_size]) for start in starts)
+        reader = BatchReader(dataset, seed, per_sample=False)
+        with closing(self._loader().load(reader, requests, len(starts))) as batches:
+            yield from ((loaded.batch, loaded.samples) for loaded in batches)
+
+    def _streamed_pass(self, key: str, batch_size: int, seed: int) -> Generator[tuple[Any, int], None, None]:
+        dataset, ranks = self._datasets[key], self._trainer.ranks
+        with rewound(dataset, self._starts.get(key)):
+            seed_all(seed)
+            stream, number = iter(dataset), 0
+            while samples := list(islice(stream, batch_size)):
+                if number % ranks.size == ranks.rank:
+                    yield dataset.pipeline(samples), len(samples)
+                number += 1
+                seed_all(derive_seed(seed, number))
+        if number == 0:
+            raise _empty(key)
+
+
+def _empty(key: str) -> NoetherError:
+    return NoetherError(f"the data set {key!r} is empty, so there is nothing to evaluate", at=("datasets", key))

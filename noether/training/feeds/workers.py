@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from time import perf_counter
@@ -87,7 +87,7 @@ def _trial(reader: BatchReader, requests: Iterator[Request], expected: int) -> G
     if too_quick or spare_cores < 1 or (following := next(requests, None)) is None:
         return 0
     loaded = reader[following._replace(read_twice=True)]
-    yield loaded
+    yield replace(loaded, repeatable=True)  # only a resumed run warns of it
     if opened_files or not loaded.repeatable:
         shared = "the files that it has opened" if opened_files else "its random state"
         logger.info("reading is slow, but workers would share %s; set num_workers to use them anyway", shared)

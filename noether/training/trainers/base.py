@@ -17,6 +17,7 @@ from noether.core.schemas.callbacks import CallBackBaseConfig, PeriodicDataItera
 from noether.core.schemas.trainers import BaseTrainerConfig
 from noether.diagnosis import blame
 from noether.errors import ConfigError, NoetherError, did_you_mean
+from noether.runs.interrupts import SignalWatch
 from noether.runs.paths import CheckpointLocation, PathProvider
 from noether.runs.ranks import Ranks
 from noether.runs.trackers import MetricFiles
@@ -83,6 +84,7 @@ class BaseTrainer:
         self.logger = logging.getLogger(f"noether.{type(self).__name__}")
         self.options = RunOptions()
         self.ranks = Ranks()
+        self.signals = SignalWatch()
 
         self.forward_properties = list(config.forward_properties or ())
         self.target_properties = list(config.target_properties or ())

@@ -1,0 +1,176 @@
+import multiprocessing
+import os
+import sys
+from itertools import count, islice
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from noether.errors import NoetherError, NoetherWarning
+from noether.internals import stop_loader_workers
+from noether.runs.paths import PathProvider
+from noether.training.feeds.order import shuffled
+from tests.training.parts import HERE, Clouds, CloudsConfig, assert_same, callback, config, run
+
+can_use_workers = pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2,
+    reason="workers start by themselves on spare Linux cores",
+)
+
+
+@pytest.mark.parametrize("length", [1, 5, 65_536, 65_537, 140_001])
+def test_a_shuffle_is_a_permutation_that_can_be_entered_anywhere(length):
+    order = list(shuffled(length, seed=1))
+    assert sorted(order) == list(range(length))
+    assert list(shuffled(length, seed=1, start=length // 3)) == order[length // 3 :]
+
+
+def test_a_huge_shuffle_is_spread_out_and_depends_on_the_seed():
+    first, second = (torch.tensor(list(islice(shuffled(10**12, seed), 4000))) / 10**12 for seed in (0, 1))
+    assert first.histc(4, 0, 1).min() > 900
+    assert torch.stack([first[1:], first[:-1], second[1:]]).corrcoef().triu(1).abs().max() < 0.06
+
+
+def test_epochs_have_distinct_samples_in_new_orders():
+    seen = run(config(max_epochs=2))[0].callbacks[-1].seen()
+    assert len(set(seen[:20])) == len(set(seen[20:])) == 20
+    assert seen[:20] != seen[20:]
+    assert run(config(max_epochs=2), seed=1)[0].callbacks[-1].seen() != seen
+
+
+def test_a_billion_samples_cost_nothing():
+    assert max(run(config(data={"size": 10**9}))[0].callbacks[-1].seen()) > 10**8
+
+
+def test_augmentation_is_new_in_every_epoch():
+    batches = run(config(data={"size": 4, "noisy": True}))[0].callbacks[-1].batches
+    assert len({round(batch["x"].sum().item(), 4) for batch in batches}) == 12
+
+
+def test_the_number_of_workers_changes_nothing():
+    ids = callback("Ids", dataset_key="val", every_n_updates=12, batch_size=2)
+    values = config(ids, data={"noisy": True}, model={"stochastic": True}, jitter=True, max_batch_size=2)
+    trainer, model = run(values, num_workers=2)
+    assert len(set(trainer.callbacks[-1].seen("pid")) - {os.getpid()}) == 2
+    assert trainer.callbacks[0].passes == [list(range(1000, 1007))]
+    assert_same(model, run(values, num_workers=0)[1])
+    assert not multiprocessing.active_children()
+
+
+def readers(**data):
+    """The processes that read the start of a long run."""
+    trainer, model = run(config(data={"noisy": True, **data}, max_updates=10**5), stop_after=16)
+    return set(trainer.callbacks[-1].seen("pid")), model
+
+
+@can_use_workers
+def test_workers_take_over_only_from_slow_reading():
+    (slow, model), (quick, expected) = readers(seconds=0.003), readers()
+    assert len(slow) > 1
+    assert quick == {os.getpid()}
+    assert_same(model, expected)
+
+
+class LazyFile(Clouds):
+    file = None
+
+    def getitem_y(self, idx):
+        self.file = self.file or os.open(__file__, os.O_RDONLY)
+        return super().getitem_y(idx)
+
+
+@can_use_workers
+@pytest.mark.parametrize("data", [{"own_generator": True}, {"kind": f"{__name__}.LazyFile"}])
+def test_workers_never_inherit_a_generator_or_an_open_file_unasked(data):
+    assert readers(seconds=0.003, **data)[0] == {os.getpid()}
+
+
+def test_a_worker_that_dies():
+    with pytest.raises(NoetherError, match="a loader worker died"):
+        run(config(data={"kills_worker": True}), num_workers=1)
+    assert not multiprocessing.active_children()
+
+
+def test_workers_can_be_stopped_while_their_iterator_lives():
+    batches = iter(DataLoader(range(100), num_workers=1))
+    assert multiprocessing.active_children()
+    stop_loader_workers(batches)
+    assert not multiprocessing.active_children()
+
+
+class Stream(IterableDataset):
+    def __init__(self, size=None):
+        self.size, self.clouds = size, Clouds(CloudsConfig(noisy=True))
+
+    def __iter__(self):
+        return (self.clouds[index] for index in (count() if self.size is None else range(self.size)))
+
+
+class Resumable(Stream):
+    position = 0
+
+    def __iter__(self):
+        while self.position != self.size:
+            self.position += 1
+            yield self.clouds[self.position - 1]
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Sized(Resumable):
+    def __len__(self):
+        return self.size
+
+
+def streamed(name, size, *callbacks, **keys):
+    values = config(*callbacks, **keys)
+    values["datasets"]["train"] = {"kind": f"{__name__}.{name}", "size": size, "pipeline": {"kind": f"{HERE}.join"}}
+    return values
+
+
+@pytest.mark.parametrize("size", [8, 11])
+@pytest.mark.parametrize("name", ["Stream", "Resumable", "Sized"])
+def test_an_epoch_is_a_pass_over_the_stream(name, size):
+    per_epoch, per_update = callback("Ids", dataset_key="val", every_n_epochs=1), callback("Ids", dataset_key="train")
+    trainer, _ = run(streamed(name, size, per_epoch, per_update, max_epochs=3, log_every_n_epochs=1))
+    assert trainer.callbacks[-1].seen() == list(range(8)) * 3
+    assert len(trainer.callbacks[0].passes) == 3
+    assert trainer.callbacks[1].passes == [list(range(size))] * 6
+    assert list(trainer.log_writer.history["loss/online/total/E1"]) == [2, 4, 6]
+
+
+def test_an_endless_stream():
+    assert run(streamed("Stream", None))[0].callbacks[-1].seen() == list(range(48))
+
+
+def test_a_stream_that_fills_no_update():
+    with pytest.raises(NoetherError, match="gave 3 samples, and an update needs 4"):
+        run(streamed("Stream", 3))
+
+
+@pytest.mark.filterwarnings("error::noether.errors.NoetherWarning")
+@pytest.mark.parametrize("tag", ["U1", "U2", "U3", "E1"])
+@pytest.mark.parametrize(("name", "size"), [("Resumable", 11), ("Resumable", None), ("Sized", 8), ("Sized", 11)])
+def test_a_stream_with_state_resumes_exactly(tmp_path, name, size, tag):
+    if size is None and tag == "E1":
+        pytest.skip("an endless stream has no epochs")
+    interval = "every_n_epochs" if tag == "E1" else "every_n_updates"
+    values = streamed(name, size, callback("CheckpointCallback", **{interval: 1}), max_updates=5)
+    straight, expected = run(values, tmp_path)
+    resumed, model = run(values, resume_from=PathProvider(tmp_path).checkpoint(tag))
+    assert_same(model, expected)
+    assert resumed.update_counter.state_dict() == straight.update_counter.state_dict()
+
+
+def test_a_stream_without_state_is_replayed_with_a_warning(tmp_path):
+    values = streamed("Stream", 14)
+    run(values, tmp_path, stop_after=5)
+    with pytest.warns(NoetherWarning, match="8 samples are read again"):
+        _, model = run(values, resume_from=tmp_path)
+    assert_same(model, run(values)[1])
