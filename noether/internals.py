@@ -43,3 +43,8 @@ class ConversionHook:
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
         self.before_conversion(fn)
         return super()._apply(fn, recurse)  # type: ignore[misc]
+
+
+def script_class_name(value: Any) -> str:
+    """The qualified name of a TorchScript object's class. Its Python type is `ScriptObject`, whatever it is."""
+    return str(value._type())

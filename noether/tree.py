@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from noether.internals import script_class_name
+
 ROOT = "value"
 _SCALARS = (bool, int, float, str, bytes, np.generic, type(None))
 _ATOMS = (torch.Tensor, np.ndarray, *_SCALARS)
@@ -50,29 +52,36 @@ def _rebuild_dataclass(old: Any, children: dict[Any, Any]) -> Any:
 
 def is_metatensor(value: Any, name: str) -> bool:
     if isinstance(value, torch.ScriptObject):
-        return str(value._type()).endswith(f"metatensor.{name}")  # type: ignore[attr-defined]
+        return script_class_name(value).endswith(f"metatensor.{name}")
     return type(value).__name__ == name and type(value).__module__.startswith("metatensor")
 
 
-def _rebuild_block(old: Any, children: dict[Any, Any]) -> Any:
-    from metatensor.torch import TensorBlock
+def _metatensor_class(old: Any, name: str) -> Any:
+    return getattr(torch.classes.metatensor, name) if isinstance(old, torch.ScriptObject) else type(old)
 
+
+def _labels_beside(values: Any, labels: Any) -> Any:
+    return labels.to(values.device) if isinstance(values, torch.Tensor) else labels
+
+
+def _rebuild_block(old: Any, children: dict[Any, Any]) -> Any:
     values = children["values"]
-    labels = old.to(values.device)
-    block = (TensorBlock if isinstance(old, torch.ScriptObject) else type(old))(
-        values, labels.samples, labels.components, labels.properties
+    samples, *components, properties = (
+        _labels_beside(values, labels) for labels in (old.samples, *old.components, old.properties)
     )
+    block = _metatensor_class(old, "TensorBlock")(values, samples, components, properties)
     for name, _ in old.gradients():
         block.add_gradient(name, children[name])
     return block
 
 
 def _rebuild_map(old: Any, children: dict[Any, Any]) -> Any:
-    from metatensor.torch import TensorMap
-
     blocks = list(children.values())
-    keys = old.keys.to(blocks[0].values.device) if blocks else old.keys
-    return (TensorMap if isinstance(old, torch.ScriptObject) else type(old))(keys, blocks)
+    keys = _labels_beside(blocks[0].values, old.keys) if blocks else old.keys
+    new = _metatensor_class(old, "TensorMap")(keys, blocks)
+    for key, text in old.info().items():
+        new.set_info(key, text)
+    return new
 
 
 _CONTAINERS = [

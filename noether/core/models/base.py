@@ -70,8 +70,9 @@ class ModelBase(StructuredModule, ABC):
         self.initialize_weights()
         self.initialize_optimizer()
         self.apply_initializers()
-        for model in (self, *self.get_named_models().values()):
+        for model in self.get_named_models().values():
             model.is_initialized = True
+        self.is_initialized = True
         return self
 
     @abstractmethod

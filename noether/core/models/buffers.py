@@ -7,7 +7,7 @@ They load as torch's buffers do: into a model that has the same structure.
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -25,19 +25,21 @@ class Buffer:
 
 
 class StructuredModule(ConversionHook, nn.Module):
+    __jit_unused_properties__: ClassVar[list[str]] = []
+
     def __init__(self) -> None:
         super().__init__()
         self._persistence: dict[str, bool] = {}
         self._last_device = torch.get_default_device()
-        self.register_state_dict_post_hook(_save)
-        self.register_load_state_dict_pre_hook(_load)
+        self.register_state_dict_post_hook(_save)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_load)  # type: ignore[no-untyped-call]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # TorchScript compiles every property that it is not told to leave out, and the framework's are plain Python.
         ours = [owner for owner in cls.__mro__ if owner.__module__.startswith("noether.")]
         names = {name for owner in ours for name, member in vars(owner).items() if isinstance(member, property)}
-        cls.__jit_unused_properties__ = sorted({*names, *getattr(cls, "__jit_unused_properties__", ())})
+        cls.__jit_unused_properties__ = sorted({*names, *cls.__jit_unused_properties__})
 
     @property
     def device(self) -> torch.device:

@@ -92,7 +92,9 @@ def entries(name: str, value: Any) -> dict[str, Any]:
 
     def save(key: str, leaf: Any) -> Any:
         if _is_labelled(leaf):
-            found[key] = leaf.to(device="cpu").save_buffer()
+            # metatensor's format has no bfloat16; loading casts back.
+            storable = tree.map_tensors(lambda t: t.float() if t.dtype == torch.bfloat16 else t, leaf)
+            found[key] = storable.to(device="cpu").save_buffer()
         elif isinstance(leaf, (np.ndarray, np.generic)):
             found[key] = torch.from_numpy(np.array(leaf))
         else:
@@ -126,8 +128,9 @@ def restore(name: str, value: Any, state: dict[str, Any], missing: list[str], er
 
 
 def _load_labelled(current: Any, saved: Tensor) -> Any:
-    loaded = current.load_buffer(saved.cpu())
-    like = next(iter(tree.tensors(current).values()), None)
-    if like is not None:
-        loaded = loaded.to(dtype=like.dtype)
-    return loaded.to(device=current.device)
+    import metatensor.torch as metatensor
+
+    if tree.is_metatensor(current, "Labels"):
+        return metatensor.load_labels_buffer(saved.cpu()).to(current.device)
+    load = metatensor.load_buffer if tree.is_metatensor(current, "TensorMap") else metatensor.load_block_buffer
+    return load(saved.cpu()).to(device=current.device, dtype=current.dtype)

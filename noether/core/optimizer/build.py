@@ -1,24 +1,21 @@
 """Construct the torch optimizer that a config describes."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn, optim
 
 from noether.config.kinds import import_kind
+from noether.core.optimizer.fused import can_fuse, fused_arguments
 from noether.core.optimizer.groups import OPTIMIZER_KEY, parameter_groups
 from noether.core.schemas.optimizers import OptimizerConfig
 from noether.errors import ConfigError
-
-_IMPLEMENTATION_KEYS = {"fused", "foreach", "capturable", "differentiable"}
 
 
 def build_optimizer(model: nn.Module, parameters: Mapping[str, Tensor], config: OptimizerConfig) -> optim.Optimizer:
     optimizer_class = import_kind(config.kind)
     arguments = config.arguments()
-    if not arguments.keys() & _IMPLEMENTATION_KEYS:
-        arguments |= _quickest_implementation(optimizer_class, parameters.values())
+    if can_fuse(config, parameters.values()):
+        arguments |= fused_arguments(optimizer_class, parameters.values())
     groups = parameter_groups(model, parameters, config)
     try:
         try:
@@ -37,19 +34,3 @@ def build_optimizer(model: nn.Module, parameters: Mapping[str, Tensor], config: 
         if "lr_scale" in group:
             group["lr"] = group["lr"] * group["lr_scale"]
     return optimizer
-
-
-def _quickest_implementation(optimizer_class: type, parameters: Collection[Tensor]) -> dict[str, Any]:
-    """Fused Adam where its kernel applies. Fused SGD fails once a parameter gets its first gradient late."""
-    if optimizer_class in (optim.Adam, optim.AdamW) and all(map(_can_fuse, parameters)):
-        return {"fused": True}
-    return {}
-
-
-def _can_fuse(parameter: Tensor) -> bool:
-    return (
-        type(parameter) is nn.Parameter
-        and parameter.device.type in ("cpu", "cuda")
-        and parameter.dtype in (torch.float32, torch.float64)
-        and parameter.is_contiguous()
-    )

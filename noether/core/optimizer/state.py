@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from noether.core.optimizer.fused import IMPLEMENTATION_KEYS
 from noether.errors import NoetherError
 
 _HINT = "Resume with the model and the optimizer_config that the checkpoint was made with."
@@ -57,9 +58,10 @@ def load_named_state(optimizer: Optimizer, parameters: Mapping[str, Tensor], sav
     # Torch pairs saved and live parameters by their position in the groups, so list the saved ones in the live order.
     saved_groups = {frozenset(group["params"]): group for group in state["param_groups"]}
     state["param_groups"] = []
-    for names in _grouped_names(optimizer, parameters):
+    for group, names in zip(optimizer.param_groups, _grouped_names(optimizer, parameters), strict=True):
         indices = [index_of[name] for name in names]
         if frozenset(indices) not in saved_groups:
             raise StateMismatchError(f"{names[0]} was in a group with other parameters")
-        state["param_groups"].append({**saved_groups[frozenset(indices)], "params": indices})
+        implementation = {key: group[key] for key in IMPLEMENTATION_KEYS & group.keys()}  # follows the device
+        state["param_groups"].append({**saved_groups[frozenset(indices)], **implementation, "params": indices})
     optimizer.load_state_dict(state)

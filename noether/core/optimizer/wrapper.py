@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from noether.config.kinds import import_kind
 from noether.core.factory import Factory
 from noether.core.optimizer.build import build_optimizer
 from noether.core.optimizer.closure import step_with_closure
+from noether.core.optimizer.fused import can_fuse, fused_step
 from noether.core.optimizer.groups import OPTIMIZER_KEY
 from noether.core.optimizer.lion import Lion
 from noether.core.optimizer.state import StateMismatchError, load_named_state, named_state
@@ -39,6 +41,7 @@ class OptimizerWrapper:
         self.loss: Tensor | None = None
         self._parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.torch_optim = optimizer = build_optimizer(model, self._parameters, config)
+        self._fuses = can_fuse(config, self._parameters.values())
 
         closure_parameter = inspect.signature(optimizer.step).parameters.get("closure")
         self.needs_gradients = bool(getattr(optimizer, "needs_gradients", True))
@@ -60,15 +63,14 @@ class OptimizerWrapper:
 
     def _build_schedule(self) -> ScheduleBase | LRScheduler | None:
         config = self.config.schedule_config
-        schedule: ScheduleBase | LRScheduler | None
         if not isinstance(config, TorchSchedulerConfig):
-            schedule = Factory().create(config)
+            schedule: ScheduleBase | None = Factory().create(config)
             return schedule
         try:
-            schedule = import_kind(config.kind)(self.torch_optim, **config.arguments())
+            scheduler: LRScheduler = import_kind(config.kind)(self.torch_optim, **config.arguments())
         except (TypeError, ValueError) as error:
             raise ConfigError(f"cannot build {config.kind}: {error}", at=(*OPTIMIZER_KEY, "schedule_config")) from error
-        return schedule
+        return scheduler
 
     def step(self, grad_scaler: torch.amp.GradScaler | None = None) -> None:
         """Unscale, clip and step. The loop updates the scaler, once all of its optimizers have stepped."""
@@ -77,7 +79,9 @@ class OptimizerWrapper:
             self._scaled_step(grad_scaler)
             return
         self._clip()
-        if self.closure is not None and self.takes_closure:
+        if self._fuses:
+            fused_step(self.torch_optim)
+        elif self.closure is not None and self.takes_closure:
             evaluations = step_with_closure(self.torch_optim, self._evaluate, loss)
             self.needs_closure |= evaluations > (loss is None)
         else:
@@ -128,7 +132,10 @@ class OptimizerWrapper:
             counter = self._counter()
             due = counter.epoch if self.config.schedule_config.interval == "epoch" else counter.update
             while self._scheduler_steps < due:
-                self.schedule.step()
+                # Torch's first step warns of the order when the optimizer's steps came before a resume.
+                quiet = warnings.catch_warnings(action="ignore", category=UserWarning)
+                with nullcontext() if self._scheduler_steps else quiet:
+                    self.schedule.step()
                 self._scheduler_steps += 1
         if self.weight_decay_schedule is not None:
             decay = self._value_at(self.weight_decay_schedule, self._counter().update)

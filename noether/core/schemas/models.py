@@ -5,14 +5,14 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from noether.core.schemas.lib import StrictConfig
-from noether.core.schemas.optimizers import OptimizerConfig
+from noether.core.schemas.optimizers import AnyOptimizerConfig
 from noether.errors import ConfigError
 
 
 class ModelBaseConfig(StrictConfig):
     name: str
     kind: str | None = None
-    optimizer_config: OptimizerConfig | None = None
+    optimizer_config: AnyOptimizerConfig | None = None
     forward_properties: list[str] | None = Field(default_factory=list)
     """The batch keys that `forward` is given, as keywords."""
     is_frozen: bool | None = False

@@ -3,7 +3,7 @@
 import inspect
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from noether.config.kinds import import_kind
 from noether.core.schemas.foreign import ForeignConfig
@@ -112,4 +112,4 @@ class SGDOptimizerConfig(OptimizerConfig):
     momentum: float | None = Field(default=None, ge=0)
 
 
-AnyOptimizerConfig = OptimizerConfig
+AnyOptimizerConfig = SerializeAsAny[OptimizerConfig]
