@@ -146,10 +146,11 @@ class Fit(BaseTrainer):
 
 class Ids(PeriodicDataIteratorCallback):
     def process_data(self, batch, **_):
-        return {"id": batch["id"], "count": len(batch["id"])}
+        return {"id": batch["id"], "draw": torch.rand(()).item()}
 
     def process_results(self, results, **_):
         self.passes = [*getattr(self, "passes", []), results["id"].tolist()]
+        self.draws = results["draw"].tolist()
 
 
 class ScriptedConfig(CallBackBaseConfig):

@@ -54,7 +54,9 @@ def test_the_number_of_workers_changes_nothing():
     trainer, model = run(values, num_workers=2)
     assert len(set(trainer.callbacks[-1].seen("pid")) - {os.getpid()}) == 2
     assert trainer.callbacks[0].passes == [list(range(1000, 1007))]
-    assert_same(model, run(values, num_workers=0)[1])
+    alone, expected = run(values, num_workers=0)
+    assert_same(model, expected)
+    assert trainer.callbacks[0].draws == alone.callbacks[0].draws
     assert not multiprocessing.active_children()
 
 
@@ -155,11 +157,18 @@ def test_a_stream_that_fills_no_update():
 
 
 @pytest.mark.filterwarnings("error::noether.errors.NoetherWarning")
-@pytest.mark.parametrize("tag", ["U1", "U2", "U3", "E1"])
-@pytest.mark.parametrize(("name", "size"), [("Resumable", 11), ("Resumable", None), ("Sized", 8), ("Sized", 11)])
+@pytest.mark.parametrize(
+    ("name", "size", "tag"),
+    [
+        ("Resumable", None, "U3"),
+        *(
+            (*data, tag)
+            for data in [("Resumable", 11), ("Sized", 8), ("Sized", 11)]
+            for tag in ["U1", "U2", "U3", "E1"]
+        ),
+    ],
+)
 def test_a_stream_with_state_resumes_exactly(tmp_path, name, size, tag):
-    if size is None and tag == "E1":
-        pytest.skip("an endless stream has no epochs")
     interval = "every_n_epochs" if tag == "E1" else "every_n_updates"
     values = streamed(name, size, callback("CheckpointCallback", **{interval: 1}), max_updates=5)
     straight, expected = run(values, tmp_path)

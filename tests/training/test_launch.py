@@ -158,7 +158,8 @@ def command(*arguments):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="signals a process group")
-def test_the_command_saves_on_ctrl_c_and_leaves_no_process(tmp_path):
+@pytest.mark.parametrize(("signum", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_the_command_saves_on_a_signal_and_leaves_no_process(tmp_path, signum, code):
     values = config(data={"noisy": True}, max_updates=10**7, top={"output_path": str(tmp_path), "num_workers": 1})
     (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(values))
     arguments = command("--hp", file, "+run_id=first", "+seed=1", '+devices="0"')
@@ -166,9 +167,9 @@ def test_the_command_saves_on_ctrl_c_and_leaves_no_process(tmp_path):
         output = b""
         while b"loss=" not in output and (more := process.stderr.read1()):
             output += more
-        os.killpg(process.pid, signal.SIGINT)
+        os.killpg(process.pid, signum)
         output = (output + process.stderr.read()).decode()
-    assert process.returncode == 130, output
+    assert process.returncode == code, output
     assert "+resume_run_id=first" in output
     assert "Traceback" not in output
     with pytest.raises(ProcessLookupError):

@@ -235,3 +235,8 @@ def test_weighted_losses(name, value):
 def test_weighted_losses_that_cannot_work(weights, keys, message):
     with pytest.raises(ConfigError, match=message):
         weighted(weights, **keys)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_trains_to_the_same_weights():
+    assert_same(run(config(use_torch_compile=True))[1], run(config())[1], 1e-5)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
+from functools import cached_property
 from itertools import islice
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -85,9 +86,12 @@ class Feeds:
         """This rank's batches of one pass in order, with their sizes. The ranks take turns, and none is padded."""
         is_stream = isinstance(self._datasets[key], IterableDataset)
         read = self._streamed_pass if is_stream else self._indexed_pass
-        with closing(read(key, batch_size, self._seed("evaluation", key))) as batches:
-            for batch, samples in batches:
+        ranks, seed = self._trainer.ranks, self._seed("evaluation", key)
+        with closing(read(key, batch_size, seed)) as batches:
+            for turn, (batch, samples) in enumerate(batches):
                 self._trainer.signals.raise_if_overdue()
+                # A callback that draws noise gets the same, whichever process read the batch.
+                seed_all(derive_seed(seed, "use", turn * ranks.size + ranks.rank))
                 yield self.on_device(batch), samples
 
     def gather_results(self, evaluate: Callable[[], list[Any]]) -> list[Any]:
@@ -123,6 +127,7 @@ class Feeds:
     def _seed(self, *purpose: str) -> int:
         return derive_seed(self._trainer.options.seed, "data", *purpose)
 
+    @cached_property
     def _loader(self) -> Loader:
         trainer, options = self._trainer, self._trainer.options
         prefetch_factor = trainer.config.dataloader_prefetch_factor
@@ -132,7 +137,7 @@ class Feeds:
         counter = self._trainer.update_counter
         reader = BatchReader(self._datasets["train"], self._seed("train"), per_sample=True)
         expected = ((counter.total_updates or 0) - counter.update) * len(parts)
-        with closing(self._loader().load(reader, self._requests(parts), expected)) as batches:
+        with closing(self._loader.load(reader, self._requests(parts), expected)) as batches:
             while True:
                 yield [next(batches) for _ in parts]
 
@@ -172,7 +177,7 @@ class Feeds:
         starts = everything[::batch_size][ranks.rank :: ranks.size]
         requests = (Request(start, everything[start : start + batch_size]) for start in starts)
         reader = BatchReader(dataset, seed, per_sample=False)
-        with closing(self._loader().load(reader, requests, len(starts))) as batches:
+        with closing(self._loader.load(reader, requests, len(starts))) as batches:
             yield from ((loaded.batch, loaded.samples) for loaded in batches)
 
     def _streamed_pass(self, key: str, batch_size: int, seed: int) -> Generator[tuple[Any, int], None, None]:

@@ -28,19 +28,21 @@ _WORTHWHILE_SECONDS = 2.0
 _MAX_WORKERS = 16
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loader:
     workers: int | None
     prefetch_factor: int | None = None
     pin_memory: bool = False
     ignore_signals: bool = False
+    opened_files: bool = False
+    """Whether reading in this process has left files open. Forked workers would share their offsets."""
 
     def load(self, reader: BatchReader, requests: Iterator[Request], expected: int) -> Generator[Loaded, None, None]:
         """Answer the requests in order. About `expected` of them will be needed."""
         workers = self.workers
         # Elsewhere workers are spawned, which asks of the user's code that it can be pickled and imported again.
         if workers is None and sys.platform == "linux":
-            workers = yield from _trial(reader, requests, expected)
+            workers = yield from self._trial(reader, requests, expected)
         if not workers:
             yield from map(reader.__getitem__, requests)
             return
@@ -63,38 +65,37 @@ class Loader:
         finally:
             stop_loader_workers(batches)
 
-
-def _trial(reader: BatchReader, requests: Iterator[Request], expected: int) -> Generator[Loaded, None, int]:
-    """Serve the first requests here, and return the number of workers that their timing calls for."""
-    reading: list[float] = []
-    using: list[float] = []
-    opened_files = False
-    for request in islice(requests, _TRIAL_BATCHES):
+    def _trial(self, reader: BatchReader, requests: Iterator[Request], expected: int) -> Generator[Loaded, None, int]:
+        """Serve the first requests here, and return the number of workers that their timing calls for."""
+        reading: list[float] = []
+        using: list[float] = []
         files = _open_files()
-        loaded = reader[request]
-        opened_files |= _open_files() > files
-        reading.append(loaded.getitem_time + loaded.collate_time)
-        start = perf_counter()
-        yield loaded
-        using.append(perf_counter() - start)
-        if len(reading) > 2 and sum(reading[1:]) > _TRIAL_SECONDS:
-            break
-    if len(reading) < 3:
-        return 0
-    read, use = (sorted(times)[len(times) // 2] for times in (reading, using))
-    spare_cores = len(os.sched_getaffinity(0)) // local_size() - 1
-    too_quick = read < _HANDOVER_SECONDS + use / 20 or read * (expected - len(reading)) < _WORTHWHILE_SECONDS
-    if too_quick or spare_cores < 1 or (following := next(requests, None)) is None:
-        return 0
-    loaded = reader[following._replace(read_twice=True)]
-    yield replace(loaded, repeatable=True)  # only a resumed run warns of it
-    if opened_files or not loaded.repeatable:
-        shared = "the files that it has opened" if opened_files else "its random state"
-        logger.info("reading is slow, but workers would share %s; set num_workers to use them anyway", shared)
-        return 0
-    workers = min(math.ceil(read / (use + _HANDOVER_SECONDS)) + 1, spare_cores, _MAX_WORKERS)
-    logger.info("a batch takes %.0f ms to read, so loader workers take over (%d)", read * 1000, workers)
-    return workers
+        for request in islice(requests, _TRIAL_BATCHES):
+            loaded = reader[request]
+            if not reading:
+                self.opened_files |= _open_files() > files
+            reading.append(loaded.getitem_time + loaded.collate_time)
+            start = perf_counter()
+            yield loaded
+            using.append(perf_counter() - start)
+            if len(reading) > 2 and sum(reading[1:]) > _TRIAL_SECONDS:
+                break
+        if len(reading) < 3:
+            return 0
+        read, use = (sorted(times)[len(times) // 2] for times in (reading, using))
+        spare_cores = len(os.sched_getaffinity(0)) // local_size() - 1
+        too_quick = read < _HANDOVER_SECONDS + use / 20 or read * (expected - len(reading)) < _WORTHWHILE_SECONDS
+        if too_quick or spare_cores < 1 or (following := next(requests, None)) is None:
+            return 0
+        loaded = reader[following._replace(read_twice=True)]
+        yield replace(loaded, repeatable=True)  # only a resumed run warns of it
+        if self.opened_files or not loaded.repeatable:
+            shared = "open files" if self.opened_files else "a random state"
+            logger.info("reading is slow, but workers would share %s; set num_workers to use them anyway", shared)
+            return 0
+        workers = min(math.ceil(read / (use + _HANDOVER_SECONDS)) + 1, spare_cores, _MAX_WORKERS)
+        logger.info("a batch takes %.0f ms to read, so loader workers take over (%d)", read * 1000, workers)
+        return workers
 
 
 def _open_files() -> int:
