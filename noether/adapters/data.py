@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset
 
 from noether import tree
 from noether.core.schemas.dataset import DatasetBaseConfig, PipelineConfig
 from noether.core.schemas.lib import ConfiguredBy
 from noether.data import Collator, Dataset
+from noether.data.pipeline.stacking import stack
 from noether.errors import ConfigError
 
 
@@ -28,6 +29,10 @@ class PlainDataset(Dataset):
     def __init__(self, dataset_config: PlainDatasetConfig, source: Any) -> None:
         super().__init__(dataset_config=dataset_config.model_copy(update={"recipe": None}))
         self.source = source
+        self.recipe = dataset_config.recipe
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "recipe": None}  # a worker needs the data set, not how it was built
 
     def __len__(self) -> int:
         return len(self.source)
@@ -70,22 +75,10 @@ def build_dataset(config: PlainDatasetConfig) -> PlainDataset:
     return (PlainStream if is_stream else PlainDataset)(config, source)
 
 
-def collate(samples: Sequence[Any]) -> Any:
-    """torch's default collation, extended to dataclasses, registered containers and fields that are `None`."""
-    first = samples[0]
-    inside = tree.children(first)
-    if inside is None:
-        return None if all(sample is None for sample in samples) else default_collate(list(samples))
-    parts = [tree.children(sample) or {} for sample in samples]
-    if any(part.keys() != inside.keys() for part in parts):
-        raise ValueError(f"the samples of a batch have different fields: {sorted({str(list(p)) for p in parts})}")
-    return tree.rebuild(first, {key: collate([part[key] for part in parts]) for key in inside})
-
-
 class PlainPipeline(Collator):
     def __init__(self, config: PlainPipelineConfig) -> None:
         super().__init__()
-        self.function = collate if config.recipe is None else config.recipe.build()
+        self.function = stack if config.recipe is None else config.recipe.build()
         if not callable(self.function):
             raise ConfigError(f"{config.recipe.name} cannot be called on a list of samples", at=config.recipe.at)
 

@@ -69,3 +69,9 @@ class LoaderPart:
 
     def build(self) -> Any:
         return getattr(self.source.loader(self.split), self.attribute)
+
+
+def real_loader(dataset: Any) -> DataLoader[Any] | None:
+    """The loader of a data module that a data set was taken from, unless the data set has been wrapped since."""
+    recipe = vars(dataset).get("recipe")
+    return recipe.source.loader(recipe.split) if isinstance(recipe, LoaderPart) else None

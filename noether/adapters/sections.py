@@ -133,8 +133,9 @@ def _is_for_lightning(recipe: Recipe, trainer_target: Any, section: Any, values:
 def _plain_trainer(section: dict[str, Any], batch_size: Any) -> dict[str, Any]:
     adapted = {"effective_batch_size": batch_size, **_with_positions_as_names(section)}
     adapted["kind"] = f"{_ADAPTERS}.trainer.PlainTrainer"
+    adapted["shrinks_to_fit"] = "effective_batch_size" not in section
     if not any(section.get(key) is not None for key in _RUN_LENGTHS):
-        adapted["max_epochs"] = 1
+        adapted |= {"max_epochs": 1, "is_length_assumed": True}
     if section.get("loss") is not None:
         adapted["loss"] = read_recipe(as_section(section["loss"]), ("trainer", "loss"), bind_functions=True)
     return adapted

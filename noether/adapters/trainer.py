@@ -8,7 +8,9 @@ from noether import tree
 from noether.adapters.model import own_module
 from noether.adapters.routing import ForwardSignature, input_names, parts_of, pick, pick_target, target_names
 from noether.core.schemas.trainers import BaseTrainerConfig
+from noether.data.container import DataContainer
 from noether.errors import ConfigError
+from noether.training.feeds.streams import length_of
 from noether.training.trainers import BaseTrainer
 from noether.training.trainers.types import TrainerResult, to_result
 
@@ -19,11 +21,17 @@ class NoLossError(ConfigError):
 
 class PlainTrainerConfig(BaseTrainerConfig):
     loss: Any = None
+    shrinks_to_fit: bool = False
+    """Nobody chose `effective_batch_size`, so a smaller data set is one batch and no error."""
+    is_length_assumed: bool = False
+    """The config states no run length, so it is one epoch."""
 
 
 class PlainTrainer(BaseTrainer):
-    def __init__(self, config: PlainTrainerConfig, **kwargs: Any) -> None:
-        super().__init__(config=config, **kwargs)
+    def __init__(self, config: PlainTrainerConfig, data_container: DataContainer, **kwargs: Any) -> None:
+        if config.shrinks_to_fit and (length := length_of(data_container.datasets["train"])):
+            config = config.model_copy(update={"effective_batch_size": min(config.effective_batch_size, length)})
+        super().__init__(config=config, data_container=data_container, **kwargs)
         self.loss = None if config.loss is None else config.loss.build()
         if isinstance(self.loss, torch.nn.Module):
             self.loss.to(self.device)

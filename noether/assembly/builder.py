@@ -25,6 +25,9 @@ class Assembly:
         self._datasets: dict[str, Any] = {}
         self._pipelines: dict[str, Collator] = {}
 
+    def share_data(self, other: "Assembly") -> None:
+        self._datasets, self._pipelines = other._datasets, other._pipelines
+
     def dataset(self, name: str) -> Any:
         if name not in self._datasets:
             # A stream of its own, so that a data set is the same whichever components were built before it.
@@ -70,13 +73,16 @@ class Assembly:
         )
         return trainer
 
+    def data_for_model(self, trainer: BaseTrainer | None) -> DataContainer:
+        return trainer.data_container if trainer else self.data_container()
+
     def model(self, trainer: BaseTrainer | None = None) -> ModelBase:
         """A model on the CPU, not yet initialised."""
         model = Factory().create(
             self.config.model,
             update_counter=trainer and trainer.update_counter,
             path_provider=trainer and trainer.path_provider,
-            data_container=trainer.data_container if trainer else self.data_container(),
+            data_container=self.data_for_model(trainer),
         )
         if not isinstance(model, ModelBase):
             raise ConfigError(f"{type(model).__name__} does not derive from Model", at=("model", "kind"))

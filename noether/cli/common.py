@@ -38,7 +38,9 @@ def _parse(prog: str, description: str, argv: Sequence[str] | None) -> tuple[Pat
 def _print_our_warnings_plainly() -> None:
     usual = warnings.formatwarning
 
-    def plain(message: Warning | str, category: type[Warning], filename: str, lineno: int, line: str | None = None) -> str:
+    def plain(
+        message: Warning | str, category: type[Warning], filename: str, lineno: int, line: str | None = None
+    ) -> str:
         is_ours = issubclass(category, NoetherWarning)
         return f"warning: {message}\n" if is_ours else usual(message, category, filename, lineno, line)
 

@@ -1,0 +1,79 @@
+"""Run a `training_step` that optimises by hand, seeing each backward pass and step, with the weights left alone."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from noether.training.trainers.types import TrainerResult
+
+
+@dataclass
+class BackwardPass:
+    loss: Tensor
+    gradients: dict[Tensor, Tensor] = field(default_factory=dict)
+    """What this pass alone gave each parameter."""
+    leftovers: set[Tensor] = field(default_factory=set)
+    """The parameters that already held a gradient, which this pass added to."""
+    stepped: list[Optimizer] = field(default_factory=list)
+    """The optimizers that stepped between this pass and the next."""
+
+
+@dataclass
+class Rehearsal(TrainerResult):
+    passes: list[BackwardPass] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def overridden(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Shadow a method on one object."""
+    attributes = vars(owner)
+    previous = attributes.get(name)
+    attributes[name] = replacement
+    try:
+        yield
+    finally:
+        del attributes[name]
+        if previous is not None:
+            attributes[name] = previous
+
+
+@contextlib.contextmanager
+def rehearsing(module: Any) -> Iterator[list[BackwardPass]]:
+    passes: list[BackwardPass] = []
+
+    def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        passes.append(current := BackwardPass(loss))
+        if not torch.is_grad_enabled():
+            return
+        trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        held = {parameter for parameter in trainable if parameter.grad is not None and parameter.grad.any()}
+        with contextlib.ExitStack() as hooks:
+            for parameter in trainable:
+                hooks.enter_context(parameter.register_hook(partial(_keep, current.gradients, parameter)))
+            loss.backward(*args, **{**kwargs, "retain_graph": True})
+        current.leftovers = held & current.gradients.keys()
+
+    def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+        loss = closure() if closure else None
+        if passes:
+            passes[-1].stepped.append(optimizer)
+        return loss
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(overridden(module, "manual_backward", backward))
+        for optimizer in module.trainer.optimizers:
+            stack.enter_context(overridden(optimizer, "step", partial(step, optimizer)))
+        for scheduled in module.trainer.lr_scheduler_configs:
+            stack.enter_context(overridden(scheduled.scheduler, "step", lambda *_, **__: None))
+        yield passes
+
+
+def _keep(gradients: dict[Tensor, Tensor], parameter: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        gradients[parameter] = gradient.detach().clone()

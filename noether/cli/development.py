@@ -1,0 +1,24 @@
+"""`noether-development`."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from noether.cli.common import run_command
+from noether.config.document import Document
+from noether.startup import quick_imports
+
+
+def _develop(document: Document) -> int:
+    with quick_imports():
+        from noether.development.bench import Bench
+        from noether.development.walkthrough import walk_through
+
+        bench = Bench(document)
+        bench.config  # noqa: B018  validating imports the user's libraries
+    with closing(bench):
+        walk_through(bench)
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_command("noether-development", "Send one batch through each stage of a config, and print it.", _develop, argv)

@@ -1,0 +1,178 @@
+"""A model with its trainer, driven one step at a time in the same way for Noether, plain and Lightning code."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from noether import tree
+from noether.adapters.lightning.model import LightningModel
+from noether.adapters.lightning.rehearsal import Rehearsal
+from noether.adapters.model import own_module
+from noether.adapters.routing import ForwardSignature, input_names, pick
+from noether.assembly.builder import Assembly
+from noether.core.callbacks import CallbackBase
+from noether.development.layers import ForwardTap, naming_the_layer
+from noether.diagnosis import blame
+from noether.errors import ConfigError
+from noether.runs.paths import PathProvider
+from noether.training.trainers import BaseTrainer
+from noether.training.trainers.types import TrainerResult
+
+MODEL, TRAINER = ("model", "kind"), ("trainer", "kind")
+
+
+class Rig:
+    """Batches are given on the CPU, and copied, so that nothing a model does to them reaches the caller."""
+
+    def __init__(
+        self, assembly: Assembly, device: torch.device, example: Callable[[], Any], paths: PathProvider
+    ) -> None:
+        self.config, self.device = assembly.config, device
+        self._trainer: BaseTrainer | None = None
+        self._trainer_error: Exception | None = None
+        self._needs_autograd = False
+        try:
+            with blame(TRAINER):
+                self._trainer = assembly.trainer(device, paths)
+        except Exception as error:  # the model can still be examined
+            self._trainer_error = error
+        with blame(MODEL):
+            self.model = assembly.model(self._trainer).to(device)
+            self.module = own_module(self.model)
+            self.is_lightning = isinstance(self.model, LightningModel)
+            if self.is_lightning:
+                self.trainer.attach(self.model)  # type: ignore[attr-defined]
+            if any(map(torch.nn.parameter.is_lazy, self.model.parameters())):
+                self.evaluate(example())
+                self.model.train()
+            self.model.initialize_weights()
+            if not self.is_lightning:  # Lightning leaves each module in the mode that it was given
+                self.model.train()
+        self.initial_names = {name for name, _ in self.model.named_parameters()}
+
+    @property
+    def trainer(self) -> BaseTrainer:
+        if self._trainer is None:
+            assert self._trainer_error is not None
+            raise self._trainer_error
+        return self._trainer
+
+    @property
+    def has_trainer(self) -> bool:
+        return self._trainer is not None
+
+    @property
+    def trainable(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def place(self, batch: Any) -> Any:
+        copied = tree.clone(batch)
+        return copied if self.device.type == "cpu" else tree.move(copied, self.device)
+
+    def input_names(self, batch: Any) -> list[str] | None:
+        """The parts of a batch that `forward` takes; `None` if only the training step knows how to call the model."""
+        if self.is_lightning:
+            return None
+        declared = self.config.model.forward_properties or getattr(self.config.trainer, "forward_properties", None)
+        has_own_step = self._trainer is not None and not type(self._trainer).train_step.__module__.startswith(
+            "noether."
+        )
+        signature = ForwardSignature(self.module)
+        if has_own_step and not (declared and signature.takes_keywords(declared)):
+            return None
+        names = input_names(batch, signature, declared)
+        if self.module is self.model and not signature.takes_keywords(names):
+            raise ConfigError(
+                f"forward_properties {names} do not fit {signature.text}",
+                at=("model", "forward_properties"),
+                hint="A Model gets them as keywords, so the names must be those of its parameters.",
+            )
+        return names
+
+    def forward(self, batch: Any) -> Any:
+        """The model's output in its current mode, for a batch that is already in place."""
+        names = self.input_names(batch)
+        if names is None:
+            with ForwardTap(self.model) as tap:
+                self.step(batch)
+            return tap.output
+        autocast = self._trainer.autocast_context if self._trainer else contextlib.nullcontext()
+        with blame(MODEL), naming_the_layer(self.model), autocast:
+            return self.model(**pick(batch, names))
+
+    def evaluate(self, batch: Any) -> Any:
+        """The output in eval mode, free of any graph."""
+        try:
+            with self.evaluating():
+                output = self.forward(self.place(batch))
+        except RuntimeError as error:
+            if self._needs_autograd or "grad" not in str(error):
+                raise
+            self._needs_autograd = True
+            return self.evaluate(batch)
+        return tree.map_tensors(Tensor.detach, output) if self._needs_autograd else output
+
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """Eval mode, and no gradients unless the model has shown that it differentiates inside `forward`."""
+        self.model.eval()
+        return torch.set_grad_enabled(self._needs_autograd)
+
+    def step(self, batch: Any) -> TrainerResult:
+        """The losses of a batch that is already in place."""
+        trainer = self.trainer
+        with blame(self.loss_key), naming_the_layer(self.model):
+            return trainer.checked_train_step(batch, self.model)
+
+    @property
+    def loss_key(self) -> tuple[str, ...]:
+        """The key that names the code of the loss."""
+        if not self.config.trainer.kind.startswith("noether.adapters"):
+            return TRAINER
+        return MODEL if self.config.trainer.loss is None else ("trainer", "loss")
+
+    def gradients(self, result: TrainerResult) -> dict[str, Tensor]:
+        """The gradient of each parameter that the loss reaches, over all of the step's backward passes."""
+        trainable = self.trainable
+        if isinstance(result, Rehearsal):
+            each = {name: [b.gradients[p] for b in result.passes if p in b.gradients] for name, p in trainable.items()}
+            return {name: sum(parts[1:], parts[0]) for name, parts in each.items() if parts}
+        if not result.total_loss.requires_grad:
+            return {}
+        self.model.zero_grad()
+        with blame(self.loss_key, "running the backward pass"):
+            result.total_loss.backward()
+        gradients = {name: p.grad for name, p in trainable.items() if p.grad is not None}
+        self.model.zero_grad()
+        return gradients
+
+    @cached_property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        if self.is_lightning:
+            return list(self.module.trainer.optimizers)  # type: ignore[union-attr]
+        with blame(("model", "optimizer_config")):
+            self.model.initialize_optimizer()
+        return [wrapper.torch_optim for wrapper in self.model.optimizers()]
+
+    def update(self, batch: Any, samples: int) -> dict[str, Tensor]:
+        """One real update at the optimizers' present rates."""
+        with blame(MODEL if self.is_lightning or not self.optimizers else ("model", "optimizer_config")):
+            return self.trainer.update(self.model, [(self.place(batch), samples)])
+
+    def callback(self, position: int | None) -> CallbackBase:
+        """A callback of the config by its position, or for `None` the one that runs Lightning's `validation_step`."""
+        if position is None:
+            from noether.adapters.lightning.validation import ValidationStep
+
+            return ValidationStep(**self.trainer.callback_arguments(self.model))
+        with blame(("trainer", "callbacks", position, "kind")):
+            return self.trainer.build_callback(self.config.trainer.callbacks[position], self.model, development=True)
+
+    @contextlib.contextmanager
+    def as_for_callbacks(self) -> Iterator[None]:
+        self.model.eval()
+        with torch.no_grad(), naming_the_layer(self.model):
+            yield

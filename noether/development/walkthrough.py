@@ -1,0 +1,135 @@
+"""What `noether-development` prints: one batch on its way through each stage."""
+
+import contextlib
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from noether import tree
+from noether.adapters.loaders import NoSuchSplitError
+from noether.adapters.trainer import NoLossError
+from noether.core.callbacks import PeriodicDataIteratorCallback
+from noether.core.utils.seeding import seed_all
+from noether.development.bench import Bench
+from noether.development.gradient_use import trains_without_gradients
+from noether.development.rig import MODEL, Rig
+from noether.diagnosis import blame
+from noether.errors import NoetherError
+
+_RULE = "=" * 60
+_ALL_VALUES_UP_TO, _FIRST_VALUES = 20, 10
+GRADIENT_BATCHES = 32
+"""Experts and stochastic depth leave parameters out of a single batch."""
+
+
+def walk_through(bench: Bench) -> None:
+    seed_all(bench.config.seed)
+    batches = {}
+    for name, config in bench.config.datasets.items():
+        with contextlib.suppress(NoSuchSplitError):
+            samples = _draw(bench, name, bench.batch_size)
+            _show(f"RAW BATCH SAMPLE CONTENTS ({name}, the first of {len(samples)} samples)", samples[0])
+            if config.pipeline is not None:
+                batches[name] = bench.collate(name, samples)
+                _show(f"COLLATED BATCH CONTENTS ({name})", batches[name])
+    if bench.config.model is None:
+        return
+    rig, batch = bench.rig(), batches[bench.training_set]
+    _show("MODEL OUTPUT CONTENTS", rig.forward(rig.place(batch)))
+    if bench.config.trainer is None:
+        return
+    try:
+        _train_step(bench, rig, batch)
+    except NoLossError:
+        if bench.document.values.get("trainer") is not None:
+            raise
+        return
+    for position in [None] if rig.is_lightning else range(len(bench.config.trainer.callbacks or ())):
+        with contextlib.suppress(NoSuchSplitError):
+            _callback(bench, rig, position)
+
+
+def _draw(bench: Bench, name: str, count: int) -> list[Any]:
+    dataset = bench.dataset(name)
+    if isinstance(dataset, IterableDataset):
+        samples = bench.head(name, count)
+    else:
+        with blame(bench.dataset_key(name, "kind")):
+            length = len(dataset)
+        samples = [bench.read(name, index) for index in random.sample(range(length), min(count, length))]
+    if not samples:
+        raise NoetherError(f"the data set {name!r} is empty", at=bench.dataset_key(name, "kind"))
+    return samples
+
+
+def _train_step(bench: Bench, rig: Rig, batch: Any) -> None:
+    result = rig.step(rig.place(batch))
+    losses = {"total_loss": result.total_loss, **(result.losses_to_log or {})}
+    _heading("TRAINER OUTPUT")
+    for name, loss in losses.items():
+        print(f"{name}: {float(torch.as_tensor(loss).detach()):.6f}")
+    print(f"additional_outputs: {'None' if result.additional_outputs is None else ''}")
+    if result.additional_outputs is not None:
+        _fields(result.additional_outputs)
+    if broken := [name for name, loss in losses.items() if not torch.as_tensor(loss).isfinite()]:
+        raise NoetherError(f"the loss {broken[-1]!r} is not finite", at=rig.loss_key)
+    if trains_without_gradients(bench.config.model):
+        print("The optimizer needs no gradients.")
+        return
+
+    missing = list(rig.trainable)
+    for attempt in range(GRADIENT_BATCHES):
+        if attempt:
+            rig.trainer.update_counter.advance()
+            batch = bench.collate(bench.training_set, _draw(bench, bench.training_set, bench.batch_size))
+            result = rig.step(rig.place(batch))
+        gradients = rig.gradients(result)
+        if broken := [name for name, g in gradients.items() if not g.abs().sum().isfinite()]:
+            raise NoetherError("\n".join([f"{len(broken)} gradients are not finite", *broken]), at=rig.loss_key)
+        missing = [name for name in missing if name not in gradients]
+        if not missing:
+            print(f"The backward pass gave all {len(rig.trainable)} trainable parameters a gradient.")
+            return
+    raise NoetherError(
+        "\n".join([f"{len(missing)} of {len(rig.trainable)} parameters get no gradient", *missing]),
+        at=MODEL,
+        hint="Look for a layer that forward() never calls, or a detach() after it.",
+    )
+
+
+def _callback(bench: Bench, rig: Rig, position: int | None) -> None:
+    callback = rig.callback(position)
+    title = f"CALLBACK OUTPUT CONTENTS ({type(callback).__name__})"
+    if not isinstance(callback, PeriodicDataIteratorCallback):
+        _heading(title)
+        print("It was built. It reads no data, so it has no output.")
+        return
+    samples = _draw(bench, callback.dataset_key, callback.batch_size or bench.batch_size)
+    batch = rig.place(bench.collate(callback.dataset_key, samples))
+    with blame(MODEL if position is None else ("trainer", "callbacks", position, "kind")), rig.as_for_callbacks():
+        _show(title, callback.evaluate([(batch, len(samples))], rig.model)[0])
+
+
+def _heading(title: str) -> None:
+    print(f"\n{_RULE}\n{title}\n{_RULE}")
+
+
+def _show(title: str, value: Any) -> None:
+    _heading(title)
+    _fields(value)
+
+
+def _fields(value: Any) -> None:
+    for name, leaf in tree.leaves(value).items():
+        print(f"{name}: {type(leaf).__name__}")
+        if not isinstance(leaf, torch.Tensor | np.ndarray):
+            print(f"    value: {leaf!r:.200}")
+            continue
+        flat = (leaf.detach().to_dense() if isinstance(leaf, torch.Tensor) else leaf).reshape(-1)
+        shown = flat if len(flat) <= _ALL_VALUES_UP_TO else flat[:_FIRST_VALUES]
+        texts = [f"{item:.4g}" if isinstance(item, float) else repr(item) for item in shown.tolist()]
+        print(f"    shape: {tuple(leaf.shape)}, dtype: {leaf.dtype}, device: {getattr(leaf, 'device', 'cpu')}")
+        print(f"    {'values' if len(shown) == len(flat) else f'first {len(shown)} values'}: [{', '.join(texts)}]")

@@ -1,0 +1,28 @@
+"""What a check can say besides passing."""
+
+import warnings
+from collections.abc import Iterable
+
+from noether.errors import KeyPath, NoetherError, NoetherWarning
+
+
+class Violation(NoetherError):
+    """Evidence that correct code does not produce.
+
+    The summary must stand alone. `found` holds the lines of evidence, `at` the config key and `hint` the likely cause.
+    """
+
+    def __init__(
+        self, summary: str, *, found: Iterable[str] = (), at: KeyPath | None = None, hint: str | None = None
+    ) -> None:
+        self.found = list(found)
+        super().__init__("\n".join([summary, *self.found]), at=at, hint=hint)
+
+
+class NotApplicable(Exception):
+    """The check cannot decide. It is skipped, with this message as the reason."""
+
+
+def warn(message: str) -> None:
+    """Report a doubt. The check goes on, and fails only under `--noether-strict`."""
+    warnings.warn(message, NoetherWarning, stacklevel=2)

@@ -1,0 +1,145 @@
+"""What a check is given: one config's components, its samples, and batches of them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+
+from noether import tree
+from noether.config.document import Document
+from noether.core.utils.seeding import derive_seed, seeded
+from noether.development.bench import Bench
+from noether.development.rig import Rig
+from noether.errors import ConfigError
+from pytest_noether.guards import restart_timer
+from pytest_noether.outline import Outline
+from pytest_noether.plan import Plan
+from pytest_noether.probes.pool import Pool, read_pool
+from pytest_noether.requirements import Requirements
+from pytest_noether.settings import Settings
+
+T = TypeVar("T")
+_HEAVY = 2e9
+"""The cost above which checks try fewer cases."""
+_WORTH_THREADS = 5e6
+_AWAKE_SCALE = 0.05
+
+
+class Lab(Bench):
+    def __init__(self, document: Document, settings: Settings, plan: Plan | None = None) -> None:
+        super().__init__(document, settings.device)
+        self.settings = settings
+        self.plan = plan or Plan(Outline(document.values), [])
+        self.outline = self.plan.outline
+        self.seed = document.values.get("seed", 0)
+        self._figures: dict[str, Any] = {}
+        self._handed_out: list[Rig] = []
+
+    def variant(self, document: Document) -> "Lab":
+        """The lab of a changed config. It shares the data sets, unless the change touches them."""
+        other = type(self)(document, self.settings)
+        if all(document.values.get(key) == self.document.values.get(key) for key in ("datasets", "datamodule", "seed")):
+            other.assembly.share_data(self.assembly)
+        return other
+
+    def pool(self, name: str | None = None) -> Pool:
+        """The samples that all checks share. They must not be changed."""
+        name = name if name in self.config.datasets else self.training_set
+        return self.once(("pool", name), lambda: read_pool(self, name or "", self.settings.samples))
+
+    def batch(self, name: str | None = None, size: int | None = None, number: int = 0) -> Any:
+        """The `number`-th batch of a pool, on the CPU, and the same every time. The training set is the default."""
+        size = size or self.batch_size
+        return self.batch_of(name, range(number * size, (number + 1) * size))
+
+    def batch_of(self, name: str | None, positions: Sequence[int], draw: int = 0) -> Any:
+        """The batch of these positions in a pool, which wrap around. Another `draw` has other random numbers."""
+        pool = self.pool(name)
+        with seeded(derive_seed(self.seed, "collate", tuple(positions), draw)):
+            return self.collate(pool.name, [pool.samples[position % len(pool.samples)] for position in positions])
+
+    def model(self) -> Any:
+        """A new instance of the model that the config names, on the device and in training mode."""
+        self._handed_out.append(self.rig())
+        return self._handed_out[-1].module
+
+    def loss(self, model: torch.nn.Module, batch: Any) -> torch.Tensor:
+        """The total loss of a model that `model()` gave."""
+        rig = next((rig for rig in self._handed_out if rig.module is model), None)
+        if rig is None:
+            raise ValueError("loss() takes a model that this lab's model() returned")
+        return rig.step(rig.place(batch)).total_loss
+
+    @property
+    def specimen(self) -> Rig:
+        """The model that read-only checks share.
+
+        Its zero-initialised parameters are given small values, as training would: zeros hide what flows through them.
+        """
+        return self.once("specimen", lambda: awaken(self.rig()))
+
+    @property
+    def cost(self) -> int:
+        """The work of a forward pass, as parameters times the rows of a batch. Sizes repeat, which timings would not."""
+
+        def rows(tensor: torch.Tensor) -> int:
+            return tensor.numel() // (max(tensor.shape[-1], 1) if tensor.is_floating_point() and tensor.ndim else 1)
+
+        def estimate() -> int:
+            return max(self.specimen.model.param_count, 1) * max([64, *map(rows, tree.tensors(self.batch()).values())])
+
+        return self.once("cost", estimate)
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.cost > _HEAVY
+
+    def effort(self, usual: int, heavy: int) -> int:
+        return heavy if self.is_heavy else usual
+
+    def rig(self, variant: int = 0) -> Rig:
+        rig = super().rig(variant)
+        if rig.model.param_count < _WORTH_THREADS and self.pool().largest < _WORTH_THREADS / 100:
+            torch.set_num_threads(1)  # small tensors lose more to the hand-over than they gain
+        return rig
+
+    def _attempt(self, key: Hashable, build: Callable[[], T]) -> T:
+        is_component = isinstance(key, tuple) and key[0] in ("dataset", "pipeline", "pool", "rig")
+        if is_component:
+            restart_timer()
+        built = super()._attempt(key, build)
+        if is_component:
+            restart_timer()
+        return built
+
+    @cached_property
+    def requirements(self) -> Requirements:
+        return Requirements(self.document, self.settings.device)
+
+    def unmet_requirement_behind(self, error: BaseException) -> str | None:
+        try:
+            return self.requirements.explains(error)
+        except ConfigError:
+            return None
+
+    def figure(self, name: str, make: Callable[[], Any]) -> None:
+        """Offer numbers to the HTML report. `make` runs only if there is one, and returns built-in types."""
+        if self.settings.report:
+            self._figures[name] = make()
+
+    def take_figures(self) -> dict[str, Any]:
+        figures, self._figures = self._figures, {}
+        return figures
+
+    def close(self) -> None:
+        super().close()
+        self._handed_out.clear()
+
+
+def awaken(rig: Rig) -> Rig:
+    with torch.no_grad():
+        for parameter in rig.trainable.values():
+            if not parameter.flatten()[:64].any() and not parameter.any():
+                parameter.copy_(_AWAKE_SCALE * torch.randn_like(parameter))
+    return rig

@@ -1,0 +1,145 @@
+"""What a config holds, as far as its text shows. None of the user's code runs, and any section may be malformed."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from noether.config.ancestry import external_bases
+from noether.config.kinds import kind_key
+from noether.errors import KeyPath
+
+_HELD_BACK = re.compile(r"val|test|dev|hold|held")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What one test is about. `name` goes in its id, and `at` is the key that a failure points to by default."""
+
+    name: str = ""
+    at: KeyPath = ()
+    dataset: str = ""
+    key: Any = None
+    """The normalizer's key, or the callback's position."""
+
+
+Subjects = Callable[["Outline"], Iterable[Subject]]
+
+
+def _mapping(value: Any) -> dict[Any, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _kind(section: Any) -> str:
+    key = kind_key(section)
+    return str(section[key] if key else section)
+
+
+def _holds(value: Any, key: str) -> bool:
+    return any((name == key and item is not None) or _holds(item, key) for name, item in _mapping(value).items())
+
+
+class Outline:
+    def __init__(self, values: dict[str, Any], roots: Sequence[Path] = ()) -> None:
+        self.values, self._roots = values, roots
+        self.has_datamodule = "datamodule" in values
+        sections = {"train": {}, "val": {}} if self.has_datamodule else _mapping(values.get("datasets"))
+        self.datasets = {str(name): _mapping(section) for name, section in sections.items()}
+        self.training_set = "train" if "train" in self.datasets else next(iter(self.datasets), "")
+        self.has_model = values.get("model") is not None
+
+    def dataset_key(self, name: str, *keys: str) -> KeyPath:
+        return ("datamodule",) if self.has_datamodule else ("datasets", name, *keys)
+
+    def same_code(self, one: str, other: str) -> bool:
+        return self.has_datamodule or _kind(self.datasets.get(one)) == _kind(self.datasets.get(other))
+
+    def is_held_back(self, name: str) -> bool:
+        """Whether a data set is for evaluation: called so, or read by a callback and not called a training set."""
+        labels = [name.lower(), str(self.datasets[name].get("split", "")).lower()]
+        if name == self.training_set or "train" in labels[0]:
+            return False
+        is_read = any(callback.get("dataset_key") == name for callback in self.callbacks)
+        return any(map(_HELD_BACK.search, labels)) or (is_read and labels[1] != "train")
+
+    @property
+    def callbacks(self) -> list[dict[str, Any]]:
+        callbacks = _mapping(self.values.get("trainer")).get("callbacks")
+        return [_mapping(callback) for callback in callbacks] if isinstance(callbacks, list) else []
+
+    @cached_property
+    def _model_libraries(self) -> set[str] | None:
+        bases = external_bases(_kind(self.values["model"]), self._roots)
+        return None if bases is None else {base.partition(".")[0].removeprefix("pytorch_") for base in bases}
+
+    @property
+    def may_be_lightning(self) -> bool:
+        if not self.has_model or _holds(self.values["model"], "optimizer_config"):
+            return False
+        trainer = _mapping(self.values.get("trainer"))
+        if "loss" in trainer or (kind_key(trainer) and "lightning" not in _kind(trainer)):
+            return False
+        return self._model_libraries is None or "lightning" in self._model_libraries
+
+    def has(self, stage: str) -> bool:
+        """Where only importing could tell, the stage counts as present, and its tests skip if it is not."""
+        if stage in ("trainer", "smoke"):
+            has_section = self.values.get("trainer") is not None
+            return self.has_model and (has_section or "noether" not in (self._model_libraries or ()))
+        if stage == "optimizer":
+            return self.has("trainer") and (_holds(self.values["model"], "optimizer_config") or self.may_be_lightning)
+        if stage == "callback":
+            return any(each_callback(self))
+        if stage == "pipeline":
+            return any(each_pipeline(self))
+        if stage == "normalizer":
+            return any(each_normalizer(self))
+        return self.has_model if stage == "model" else True
+
+
+def each_dataset(outline: Outline) -> Iterator[Subject]:
+    for name in outline.datasets:
+        yield Subject(name, outline.dataset_key(name, "kind"), name)
+
+
+def each_pipeline(outline: Outline) -> Iterator[Subject]:
+    for name, section in outline.datasets.items():
+        if outline.has_model or outline.has_datamodule or section.get("pipeline") is not None:
+            yield Subject(name, outline.dataset_key(name, "pipeline", "kind"), name)
+
+
+def each_normalizer(outline: Outline) -> Iterator[Subject]:
+    for name, section in outline.datasets.items():
+        for key in _mapping(section.get("dataset_normalizers")):
+            yield Subject(f"{name}-{key}", ("datasets", name, "dataset_normalizers", key), name, key)
+
+
+def each_callback(outline: Outline) -> Iterator[Subject]:
+    if outline.may_be_lightning:
+        if held_back := [name for name in outline.datasets if not name.startswith("train")]:
+            yield Subject("validation_step", ("model", "kind"), "val" if "val" in held_back else held_back[0])
+        return
+    callbacks = outline.callbacks if outline.has_model else []
+    names = [str(each.get("id") or each.get("name") or _kind(each).rpartition(".")[2]) for each in callbacks]
+    for position, (name, callback) in enumerate(zip(names, callbacks, strict=True)):
+        unique = name if names.count(name) == 1 else f"{name}-{names[: position + 1].count(name)}"
+        yield Subject(
+            unique, ("trainer", "callbacks", position, "kind"), str(callback.get("dataset_key", "")), position
+        )
+
+
+def each_evaluating_callback(outline: Outline) -> Iterator[Subject]:
+    """All but the built-in callbacks that read no data."""
+    for subject in each_callback(outline):
+        if subject.dataset or not _kind(outline.callbacks[subject.key]).startswith("noether."):
+            yield subject
+
+
+def training_only(subjects: Subjects) -> Subjects:
+    return lambda outline: (subject for subject in subjects(outline) if subject.dataset == outline.training_set)
+
+
+def held_back_only(subjects: Subjects) -> Subjects:
+    return lambda outline: (subject for subject in subjects(outline) if outline.is_held_back(subject.dataset))

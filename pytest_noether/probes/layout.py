@@ -1,0 +1,134 @@
+"""Where each sample sits in a batch or an output: stacked, padded or concatenated."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from noether import tree
+from noether.core.utils.seeding import derive_seed, seeded
+from noether.data import MultiStagePipeline
+from noether.diagnosis import blame
+from pytest_noether.findings import NotApplicable
+from pytest_noether.lab import Lab
+from pytest_noether.probes.randomness import draws_random_numbers
+from pytest_noether.probes.values import changed, close, numeric
+
+PER_SAMPLE = "one entry per sample"
+_MOST_ROW_PAIRS = 2**24
+
+
+def skeleton(value: Any, samples: int) -> dict[str, Any]:
+    """The leaves of a batch or an output, with each nested list as one: its length may be the number of samples."""
+    if isinstance(value, list) and len(value) == samples and not any(isinstance(item, Tensor) for item in value[:1]):
+        return {tree.ROOT: PER_SAMPLE}
+    found = {}
+    for name, leaf in tree.leaves(value).items():
+        first, *rest = name.split(".")
+        cut = next((depth for depth, part in enumerate(rest) if part.isdigit()), None)
+        found[name if cut is None else ".".join([first, *rest[:cut]])] = leaf if cut is None else PER_SAMPLE
+    return found
+
+
+def joining_axis(whole: Tensor, alone: Sequence[Tensor]) -> int | None:
+    """The one axis along which the sizes of the samples, each in a batch of its own, add up to the whole."""
+    if any(part.ndim != whole.ndim for part in alone):
+        return None
+    totals = [sum(part.shape[axis] for part in alone) for axis in range(whole.ndim)]
+    axes = [axis for axis, total in enumerate(totals) if total == whole.shape[axis] > max(p.shape[axis] for p in alone)]
+    return axes[0] if len(axes) == 1 else None
+
+
+def pieces(whole: Tensor, alone: Sequence[Tensor], axis: int) -> Sequence[Tensor]:
+    return whole.split([part.shape[axis] for part in alone], dim=axis)
+
+
+def unpadded(piece: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    """What the piece would be without padding at its end, and without padding at its start."""
+    if tuple(piece.shape) == tuple(shape):
+        return [piece]
+    head = tuple(slice(0, size) for size in shape)
+    tail = tuple(slice(max(whole - size, 0), None) for whole, size in zip(piece.shape, shape, strict=True))
+    return [piece[head], piece[tail]]
+
+
+def holds(piece: Tensor, alone: Tensor, at_least: float = 0.0) -> bool:
+    return any(close(part, alone, at_least) for part in unpadded(piece, alone.shape))
+
+
+def holds_rows_elsewhere(whole: Tensor, alone: Tensor, axis: int, at_least: float = 0.0) -> bool:
+    """Whether a sample's several rows are all in the whole, in other places: views of a batch are often interleaved."""
+    if alone.shape[axis] < 2:
+        return False
+    shape = [whole.shape[axis] if each == axis else size for each, size in enumerate(alone.shape)]
+    wanted = alone.movedim(axis, 0).reshape(alone.shape[axis], -1).double().nan_to_num()
+    for part in unpadded(whole, shape):
+        rows = part.movedim(axis, 0).reshape(whole.shape[axis], -1).double().nan_to_num()
+        tried = wanted[:: max(1, len(wanted) * len(rows) // _MOST_ROW_PAIRS + 1)]
+        if rows.shape[1] == tried.shape[1]:
+            nearest = rows[torch.cdist(tried, rows).argmin(dim=1)]
+            if close(nearest.to(alone.dtype), tried.to(alone.dtype), at_least):
+                return True
+    return False
+
+
+class Recollator:
+    """Makes batches of pool positions in which a sample is the same whatever its company.
+
+    Sample processors run once per sample, so that their random draws do not hide what collation does.
+    """
+
+    def __init__(self, lab: Lab, name: str) -> None:
+        self._lab, self._pool, self._processed = lab, lab.pool(name), dict[int, Any]()
+        self._collate, self._processors = lab.pipeline(name), []
+        if (
+            isinstance(self._collate, MultiStagePipeline)
+            and type(self._collate).__call__ is MultiStagePipeline.__call__
+        ):
+            self._collate = copy.copy(self._collate)
+            self._processors, self._collate.sample_processors = self._collate.sample_processors, []
+        pair = (0, 1 % len(self._pool))
+        self.sample(pair[0]), self.sample(pair[1])
+        self.is_random = draws_random_numbers(lambda: self(pair)) or bool(
+            changed(numeric(self(pair)), numeric(self(pair)))
+        )
+
+    def sample(self, position: int) -> Any:
+        """A sample as the collators get it."""
+        if position not in self._processed:
+            sample = tree.clone(self._pool.samples[position])
+            with seeded(derive_seed(self._lab.seed, "process", position)):
+                for processor in self._processors:
+                    sample = processor(sample)
+            self._processed[position] = sample
+        return self._processed[position]
+
+    def __call__(self, positions: Sequence[int]) -> Any:
+        with blame(self._lab.dataset_key(self._pool.name, "pipeline", "kind")):
+            return self._collate([tree.clone(self.sample(position)) for position in positions])
+
+
+def recollator(lab: Lab, name: str) -> Recollator:
+    return lab.once(("recollator", name), lambda: Recollator(lab, name))
+
+
+class SteadyBatches:
+    """Batches of the same few training samples in any company. If collation is random, they are rows of one batch."""
+
+    def __init__(self, lab: Lab, count: int) -> None:
+        pool, self._recollate = lab.pool(), recollator(lab, lab.training_set)
+        by_size = sorted(range(len(pool)), key=lambda p: sum(value.numel() for value in pool.fields[p].values()))
+        count = min(count, len(pool))
+        self.positions = [by_size[round(i * (len(pool) - 1) / max(count - 1, 1))] for i in range(count)]
+        """From the smallest sample to the largest."""
+        self._whole = self._recollate(self.positions) if self._recollate.is_random else None
+        if any(t.ndim and len(t) != count for t in tree.tensors(self._whole).values()):
+            raise NotApplicable("collation is random, and its batches cannot be cut into samples")
+
+    def __call__(self, positions: Sequence[int]) -> Any:
+        if self._whole is None:
+            return self._recollate(positions)
+        rows = [self.positions.index(position) for position in positions]
+        return tree.map_tensors(lambda tensor: tensor[rows] if tensor.ndim else tensor, self._whole)

@@ -1,0 +1,88 @@
+"""Whether code draws random numbers, and from where."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from noether.core.utils.seeding import seeded
+from pytest_noether.probes.ops import RANDOM, Op, OpTrace
+from pytest_noether.probes.values import digest
+
+_DROPOUT_RATE_AT = {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_attention_forward": (10, "dropout_p")}
+_THRESHOLDS = ("gt", "ge", "lt", "le", "floor")
+
+
+def global_states() -> dict[str, Any]:
+    numpy: Any = np.random.get_state()
+    cuda = digest(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else None
+    return {
+        "torch": (digest(torch.get_rng_state()), cuda),
+        "numpy": (numpy[1].tobytes(), numpy[2:]),
+        "random": random.getstate(),
+    }
+
+
+def draws_random_numbers(code: Callable[[], Any]) -> bool:
+    before = global_states()
+    code()
+    return global_states() != before
+
+
+def streams_reset_by(code: Callable[[], Any]) -> dict[str, Any]:
+    """The global streams that end in the same state whatever they began with, each with that state."""
+    ends = []
+    for seed in (1, 2):
+        with seeded(seed):
+            code()
+            ends.append(global_states())
+    return {name: state for name, state in ends[0].items() if state == ends[1][name]}
+
+
+@contextlib.contextmanager
+def private_draws() -> Iterator[list[tuple[str, Any]]]:
+    """What identifies each random draw of a block: torch's values, and the seed of each new NumPy or Python generator."""
+    draws: list[tuple[str, Any]] = []
+    default_rng, python_seed = np.random.default_rng, random.Random.seed
+
+    def new_generator(seed: Any = None) -> Any:
+        generator = default_rng(seed)
+        draws.append(("numpy.random.default_rng", repr(generator.bit_generator.state)))
+        return generator
+
+    def seed_python(self: random.Random, *args: Any, **kwargs: Any) -> None:
+        python_seed(self, *args, **kwargs)
+        draws.append(("random.Random", self.getstate()))
+
+    np.random.default_rng, random.Random.seed = new_generator, seed_python  # type: ignore[assignment, method-assign]
+    try:
+        with OpTrace() as trace:
+            yield draws
+    finally:
+        np.random.default_rng, random.Random.seed = default_rng, python_seed  # type: ignore[method-assign]
+    for op in trace.ops:
+        # A fixed permutation or projection is a design, not an augmentation.
+        is_fixture = op.name == "randperm" or any(r.name in ("matmul", "linear", "mm") for r in trace.readers(op))
+        if op.name in RANDOM and not is_fixture:
+            draws.append((str(op), digest(op.result)))
+
+
+def is_dropout(op: Op, trace: OpTrace) -> bool:
+    """Whether an operation zeroes values at random at a fixed rate, be it torch's dropout or one made by hand."""
+    if "dropout" in op.name:
+        return bool(op.argument(1, "p", default=0.5)) and bool(op.argument(2, "training", "train", default=True))
+    if op.name in _DROPOUT_RATE_AT:
+        is_on = op.name != "multi_head_attention_forward" or op.argument(13, "training", default=True)
+        return bool(is_on and op.argument(*_DROPOUT_RATE_AT[op.name]))
+    if op.name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        rate = next((i for i, argument in enumerate(op.args) if isinstance(argument, float)), None)
+        return rate is not None and bool(op.args[rate] and op.args[rate + 1] and op.args[rate - 1] > 1)
+    if op.name == "bernoulli":
+        return not op.sources
+    if op.name in ("rand", "rand_like"):
+        near = [*trace.readers(op), *(far for reader in trace.readers(op) for far in trace.readers(reader))]
+        return any(reader.name in _THRESHOLDS and not reader.sources for reader in near)
+    return False

@@ -1,0 +1,173 @@
+"""Decide the tests of one config, so that one cause gives one failure. Nothing here knows of pytest.
+
+Prerequisites are evaluated on demand and cached. A test has the same result alone, in any order and on any worker.
+"""
+
+import bdb
+import contextlib
+import warnings
+from collections.abc import Collection
+from dataclasses import replace
+
+from noether.adapters.loaders import NoSuchSplitError
+from noether.adapters.trainer import NoLossError
+from noether.config.document import Document
+from noether.config.scope import ImportScope
+from noether.core.utils.seeding import derive_seed, seeded
+from noether.diagnosis import diagnose
+from noether.errors import ConfigError, NoetherWarning
+from pytest_noether.exemptions import Exemption, exemption_for
+from pytest_noether.findings import NotApplicable, Violation
+from pytest_noether.guards import guarded
+from pytest_noether.isolation import Ambience, lacks_process_group, start_process_group
+from pytest_noether.lab import Lab
+from pytest_noether.plan import Plan, Test
+from pytest_noether.settings import Settings
+from pytest_noether.verdicts import Verdict
+
+
+class Runner:
+    def __init__(
+        self,
+        loaded: Document | ConfigError,
+        plan: Plan,
+        settings: Settings,
+        scope: ImportScope,
+        selected: Collection[Test],
+    ) -> None:
+        self.plan, self.settings = plan, settings
+        self._loaded, self._scope, self._selected = loaded, scope, selected
+        self.lab = Lab(loaded, settings, plan) if isinstance(loaded, Document) else None
+        self._ambience, self._cleanup = Ambience(), contextlib.ExitStack()
+        self._results: dict[Test, Verdict] = {}
+        self._reporters: dict[Test, Test] = {}
+        self._warned: set[str] = set()
+
+    def close(self) -> None:
+        """Let go of everything built, even where a traceback that pytest keeps still leads to this object."""
+        self._cleanup.close()
+        self._results.clear()
+        if self.lab is not None:
+            self.lab.close()
+
+    def verdict(self, test: Test) -> Verdict:
+        """The result to report, with exemptions and strictness applied."""
+        result = self.result(test)
+        if result.cause is not None:
+            return self._in_place_of(result.cause, test) or result
+        if expected := self._exemption(test, "expected_failures"):
+            if result.outcome == "failed" or result.warnings:
+                return replace(result, outcome="xfailed", reason=expected.reason, warnings=(), error=None)
+            if self._is_stale(expected, test):
+                hint = "Remove it from expected_failures."
+                return self._failed(test, Violation(f"{expected.name} no longer fails", at=expected.at, hint=hint))
+        if self.settings.strict and result.outcome != "failed":
+            if result.warnings:
+                first, *others = result.warnings
+                return self._failed(test, Violation(first, found=others, hint="--noether-strict fails on warnings."))
+            if result.unmet and self._reporters.setdefault(self.plan.tests[0], test) is test:
+                hint = "--noether-strict fails on unmet requirements."
+                return self._failed(test, Violation(f"the config {result.reason}", at=("requires",), hint=hint))
+        return result
+
+    def result(self, test: Test) -> Verdict:
+        """What the check itself found, or why it did not run."""
+        if test not in self._results:
+            self._results[test] = self._decide(test)
+        return self._results[test]
+
+    def _decide(self, test: Test) -> Verdict:
+        if skipped := self._exemption(test, "skip"):
+            return Verdict("skipped", reason=skipped.reason)
+        for other in self.plan.prerequisites(test):
+            before = self.result(other)
+            if before.cause is not None or before.unavailable:
+                return replace(before, warnings=(), saw=None, figures={})
+            if self._blocks(other):
+                return _skipped_for(other)
+        result = self._execute(test)
+        if result.outcome == "failed":
+            # A build that failed raises the same exception for everything that asks for it.
+            same = next((other for other, found in self._results.items() if found.error is result.error), None)
+            twin = self.plan.training_twin(test)
+            if same is not None:
+                return _skipped_for(same)
+            if twin is not None and self._blocks(twin):
+                return _skipped_for(twin, "fails as")
+        return result
+
+    def _blocks(self, test: Test) -> bool:
+        return self.result(test).outcome == "failed" and self._exemption(test, "expected_failures") is None
+
+    def _execute(self, test: Test) -> Verdict:
+        if self.lab is None:
+            assert isinstance(self._loaded, ConfigError)
+            return self._failed(test, self._loaded)
+        if test.check.stage != "config" and (unmet := self.lab.requirements.unmet_for(test.check.stage)):
+            return Verdict("skipped", reason=unmet, unavailable=True, unmet=True)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", NoetherWarning)
+            result = self._call(test, self.lab)
+        doubts = dict.fromkeys(str(each.message) for each in caught if issubclass(each.category, NoetherWarning))
+        for text, each in {str(each.message): each for each in caught}.items():
+            if text not in doubts and text not in self._warned:
+                warnings.showwarning(each.message, each.category, each.filename, each.lineno)
+        fresh = tuple(doubt for doubt in doubts if doubt not in self._warned)
+        self._warned.update(str(each.message) for each in caught)
+        return replace(result, warnings=fresh, figures=self.lab.take_figures())
+
+    def _call(self, test: Test, lab: Lab) -> Verdict:
+        arguments = (lab, test.subject) if test.check.per else (lab,)
+        try:
+            with self._scope, self._ambience, seeded(derive_seed(lab.seed, test.id)), guarded(self.settings.timeout):
+                return Verdict("passed", saw=test.check.function(*arguments))
+        except NotApplicable as undecided:
+            return Verdict("skipped", reason=str(undecided))
+        except bdb.BdbQuit:
+            raise
+        except Exception as error:
+            if type(error).__module__ == "_pytest.outcomes":  # quitting the debugger ends the run
+                raise
+            if lacks_process_group(error):
+                self._cleanup.callback(start_process_group(self.settings.device))
+                lab.forget_failures()
+                return self._call(test, lab)
+            is_absent = isinstance(error, NoLossError) and lab.document.values.get("trainer") is None
+            if is_absent or isinstance(error, NoSuchSplitError):
+                return Verdict("skipped", reason=str(error), unavailable=True)
+            if unmet := lab.unmet_requirement_behind(error):
+                return Verdict("skipped", reason=unmet, unavailable=True, unmet=True)
+            return self._failed(test, error)
+
+    def _failed(self, test: Test, error: Exception) -> Verdict:
+        document = self._loaded if isinstance(self._loaded, Document) else None
+        return Verdict("failed", error=error, diagnosis=diagnose(error, document, test.subject.at))
+
+    def _in_place_of(self, cause: Test, test: Test) -> Verdict | None:
+        """A failure must not go unseen because the check that owns it was deselected."""
+        if cause in self._selected or not self._blocks(cause) or self._reporters.setdefault(cause, test) is not test:
+            return None
+        found = self.result(cause)
+        assert found.diagnosis is not None
+        evidence = [*found.diagnosis.evidence, f"(found by {cause.id}, which this check needs)"]
+        return replace(found, diagnosis=replace(found.diagnosis, evidence=evidence), warnings=())
+
+    def _exemption(self, test: Test, key: str) -> Exemption | None:
+        return exemption_for(test, key, self.plan.outline.values, self.settings)
+
+    def _is_stale(self, expected: Exemption, test: Test) -> bool:
+        """An exemption of several tests is needed while one of them fails. If stale, it fails the first selected."""
+        if expected.at is None:
+            return False
+        covered = [other for other in self.plan.tests if self._exemption(other, "expected_failures") == expected]
+        covered = [other for other in covered if other.check.stage != "smoke" or self.settings.train_smoke]
+        results = [self.result(other) for other in covered]
+        if any(r.outcome == "failed" or r.warnings or r.cause or r.unavailable for r in results):
+            return False
+        passing = [t for t, r in zip(covered, results, strict=True) if r.outcome == "passed" and t in self._selected]
+        return passing[:1] == [test]
+
+
+def _skipped_for(cause: Test, relation: str = "needs") -> Verdict:
+    reason = f"needs {cause.id}, which failed" if relation == "needs" else f"fails as {cause.id} does"
+    return Verdict("skipped", reason=reason, cause=cause)
