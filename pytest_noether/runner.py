@@ -81,7 +81,7 @@ class Runner:
             return Verdict("skipped", reason=skipped.reason)
         for other in self.plan.prerequisites(test):
             before = self.result(other)
-            if before.cause is not None or before.unavailable:
+            if before.cause is not None or (before.unavailable and not _is_optional(other, test)):
                 return replace(before, warnings=(), saw=None, figures={})
             if self._blocks(other):
                 return _skipped_for(other)
@@ -93,7 +93,7 @@ class Runner:
             if same is not None:
                 return _skipped_for(same)
             if twin is not None and self._blocks(twin):
-                return _skipped_for(twin, "fails as")
+                return Verdict("skipped", reason=f"fails as {twin.id} does", cause=twin)
         return result
 
     def _blocks(self, test: Test) -> bool:
@@ -168,6 +168,10 @@ class Runner:
         return passing[:1] == [test]
 
 
-def _skipped_for(cause: Test, relation: str = "needs") -> Verdict:
-    reason = f"needs {cause.id}, which failed" if relation == "needs" else f"fails as {cause.id} does"
-    return Verdict("skipped", reason=reason, cause=cause)
+def _is_optional(other: Test, test: Test) -> bool:
+    """A run needs neither a validation split nor a callback, and only waits for those that are there."""
+    return test.check.stage == "smoke" and bool(other.subject.dataset)
+
+
+def _skipped_for(cause: Test) -> Verdict:
+    return Verdict("skipped", reason=f"needs {cause.id}, which failed", cause=cause)

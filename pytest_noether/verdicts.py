@@ -23,6 +23,8 @@ class Verdict:
     """Its subject is not there, so what builds on it is skipped for the same reason."""
     unmet: bool = False
     """That is because of the config's `requires`."""
+    stand_in: bool = False
+    """It ran on batches generated from the recorded contract."""
     figures: dict[str, Any] = field(default_factory=dict)
     """Numbers for the HTML report, in built-in types."""
 
@@ -39,5 +41,6 @@ class Verdict:
             "file": str(place.file),
             "line": place.line,
             "unmet": self.unmet,
+            "stand_in": self.stand_in,
             "figures": self.figures,
         }

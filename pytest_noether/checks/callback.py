@@ -14,7 +14,7 @@ from pytest_noether.checks.pipeline import structure_fault
 from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab, awaken
 from pytest_noether.outline import Subject, each_callback, each_evaluating_callback
-from pytest_noether.probes.callbacks import Driver, Evaluation
+from pytest_noether.probes.callbacks import Driver, Evaluation, Groups
 from pytest_noether.probes.devices import watch_for
 from pytest_noether.probes.layout import recollator, skeleton
 from pytest_noether.probes.state import differing, weights
@@ -144,30 +144,38 @@ def depends_on_model(lab: Lab, subject: Subject) -> str:
     Cannot see: one metric among several that ignores the model, which only warns.
     """
     driver = _driver(lab, subject)
-    groups = driver.groups(lab.effort(4, 1))
-    with ForwardTap(driver.rig.model) as tap:
-        first = driver.run(groups)
-    if not _numbers(first):
-        raise NotApplicable("the callback returns and logs no numbers")
-    has_changed, stuck = False, set(first.logged)
-    for attempt in range(lab.effort(12, 2)):
-        _shake(driver, 0.5 * (1 + attempt))
-        try:
-            other = driver.run(groups)
-        except Exception:  # the outputs of such weights were read, and refused
-            return "it reads the model's output"
-        has_changed |= bool(changed(_numbers(first), _numbers(other)))
-        stuck -= {key for key in stuck if other.logged.get(key) != first.logged[key]}
-        if has_changed and len(stuck) < max(len(first.logged), 1):
+    # A metric of a rare class moves only on the few batches that hold one.
+    for count, attempts in ((lab.effort(2, 1), 2), (lab.effort(128, 2), lab.effort(6, 1))):
+        groups = driver.groups(count)
+        with ForwardTap(driver.rig.model) as tap:
+            first = driver.run(groups)
+        if not _numbers(first):
+            raise NotApplicable("the callback returns and logs no numbers")
+        others = _under_other_weights(driver, groups, attempts)
+        if others is None or any(other.logged != first.logged for other in others):
             return "its results follow the weights"
-    if not has_changed and (
-        tap.calls or any(value.is_floating_point() and not value.any() for value in _numbers(first).values())
-    ):
+        results_move = any(changed(_numbers(first), _numbers(other)) for other in others)
+        if results_move and not first.logged:
+            return "its results follow the weights"
+    is_nil = any(value.is_floating_point() and not value.any() for value in _numbers(first).values())
+    if not results_move and (tap.calls or is_nil) and sum(map(len, groups)) >= min(len(driver.pool), 256):
         raise Violation(
             "the callback's results are the same for any weights", hint="It may compare the target with itself."
         )
     warn("nothing that the callback logs depends on the model's weights")
     return "it describes the data"
+
+
+def _under_other_weights(driver: Driver, groups: Groups, attempts: int) -> list[Evaluation] | None:
+    """`None` if the callback refuses what such weights give, which shows that it reads it."""
+    found = []
+    for attempt in range(attempts):
+        _shake(driver, 0.5 * (1 + attempt))
+        try:
+            found.append(driver.run(groups))
+        except Exception:
+            return None
+    return found
 
 
 @check("callback", per=each_evaluating_callback, after=["callback::depends_on_model"])

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pytest_noether.internals import without_local_constants
+from pytest_noether.probes.internals import without_local_constants
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
