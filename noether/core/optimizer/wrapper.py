@@ -23,6 +23,7 @@ from noether.core.schemas.optimizers import OptimizerConfig
 from noether.core.schemas.schedules import TorchSchedulerConfig
 from noether.core.utils.training import UpdateCounter
 from noether.errors import ConfigError, NoetherError, NoetherWarning
+from noether.internals import dynamo_postponed
 
 
 class OptimizerWrapper:
@@ -40,7 +41,8 @@ class OptimizerWrapper:
         self.closure: Callable[[], Tensor] | None = None
         self.loss: Tensor | None = None
         self._parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.torch_optim = optimizer = build_optimizer(model, self._parameters, config)
+        with dynamo_postponed:
+            self.torch_optim = optimizer = build_optimizer(model, self._parameters, config)
         self._fuses = can_fuse(config, self._parameters.values())
 
         closure_parameter = inspect.signature(optimizer.step).parameters.get("closure")
@@ -80,7 +82,8 @@ class OptimizerWrapper:
             return
         self._clip()
         if self._fuses:
-            fused_step(self.torch_optim)
+            with dynamo_postponed:
+                fused_step(self.torch_optim)
         elif self.closure is not None and self.takes_closure:
             evaluations = step_with_closure(self.torch_optim, self._evaluate, loss)
             self.needs_closure |= evaluations > (loss is None)
@@ -98,7 +101,8 @@ class OptimizerWrapper:
         cause = None
         if not self.needs_closure:
             try:
-                step()
+                with dynamo_postponed:
+                    step()
                 return
             except Exception as error:
                 if not self.takes_closure or not any(s in str(error).lower() for s in ("closure", "not callable")):
@@ -122,7 +126,12 @@ class OptimizerWrapper:
                 nn.utils.clip_grad_norm_(parameters, by_norm)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.torch_optim.zero_grad(set_to_none=set_to_none)
+        if set_to_none and type(self.torch_optim).zero_grad is torch.optim.Optimizer.zero_grad:
+            for group in self.torch_optim.param_groups:  # the same, without the profiler's 10 microseconds
+                for parameter in group["params"]:
+                    parameter.grad = None
+        else:
+            self.torch_optim.zero_grad(set_to_none=set_to_none)
 
     def schedule_step(self) -> None:
         """Set the rate and the decay for the update that comes next. Calling it twice changes nothing."""

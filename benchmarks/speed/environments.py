@@ -1,0 +1,58 @@
+"""Two environments with the same Python and the same torch: the published framework in one, and ours in the other."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+PEER = "emmiai-noether==2026.4.0"
+_ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Usage:
+    seconds: float
+    megabytes: float
+    output: str
+
+
+@dataclass(frozen=True)
+class Environment:
+    folder: Path
+
+    def command(self, program: str, *arguments: object) -> list[str]:
+        return [str(self.folder / "bin" / program), *map(str, arguments)]
+
+    def run(self, cwd: Path, program: str, *arguments: object) -> Usage:
+        """Wall time and peak memory of a command, which must succeed."""
+        with tempfile.TemporaryFile("w+") as log:
+            start = time.perf_counter()
+            process = subprocess.Popen(self.command(program, *arguments), cwd=cwd, stdout=log, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+            seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
+            log.seek(0)
+            output = log.read()
+        if process.returncode:
+            raise SystemExit(f"{program} {arguments} failed in {cwd}:\n{output[-3000:]}")
+        return Usage(seconds, usage.ru_maxrss / 1024, output)
+
+
+def _uv(*arguments: object) -> None:
+    subprocess.run([sys.executable, "-m", "uv", "--quiet", "--system-certs", *map(str, arguments)], check=True)
+
+
+def prepare(python: str) -> tuple[Environment, Environment]:
+    """The peer's environment and ours, built on first use. Ours follows the checkout."""
+    peer, ours = Environment(_ROOT / ".venv-peer"), Environment(_ROOT / ".venv-bench")
+    if not (peer.folder / "bin/noether-train").exists():
+        _uv("venv", "--clear", "--python", python, peer.folder)
+        _uv("pip", "install", "--compile-bytecode", "--python", peer.folder, PEER)
+    if not (ours.folder / "bin/noether-train").exists():
+        script = "import importlib.metadata as m; print(*(f'{n}=={m.version(n)}' for n in ('torch', 'numpy')))"
+        pins = peer.run(_ROOT, "python", "-c", script).output.split()
+        _uv("venv", "--clear", "--python", python, ours.folder)
+        _uv("pip", "install", "--compile-bytecode", "--python", ours.folder, *pins, "--editable", f"{_ROOT}[watch]")
+    return peer, ours

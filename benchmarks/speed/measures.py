@@ -1,0 +1,148 @@
+"""One function per row of the table. Each yields lines of text."""
+
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+from benchmarks.speed.environments import Environment, Usage
+from benchmarks.speed.projects import CONFIG, Shape, small_shapes, write_project
+
+CONFIGS = 50
+_TRAIN = ("noether-train", "--hp", CONFIG, "+seed=1", '+devices="0"', "+accelerator=cpu")
+_PYTEST = ("pytest", "-q", "-p", "no:cacheprovider")
+_SUMMARY = re.compile(r"\d+ passed.* in [\d.]+s")
+
+
+@dataclass(frozen=True)
+class Bench:
+    peer: Environment
+    ours: Environment
+    scratch: Path
+    repeats: int
+
+    def project(self, name: str, shape: Shape) -> Path:
+        return write_project(self.scratch / name, shape)
+
+    def repository(self, count: int) -> list[Path]:
+        return [self.project(f"{count}/c{number}", shape) for number, shape in enumerate(small_shapes(count))]
+
+    def peer_run(self, folder: Path) -> float:
+        return self.peer.run(folder, "noether-development", "--hp", CONFIG).seconds
+
+    def paired(self, one: Callable[[], float], other: Callable[[], float]) -> tuple[float, float, float]:
+        """The median of each and of their ratio, over runs that take turns, after one of each to fill the caches."""
+        pairs = [(one(), other()) for _ in range(self.repeats + 1)][1:]
+        return median(a for a, _ in pairs), median(b for _, b in pairs), median(a / b for a, b in pairs)
+
+
+def _faster(peer: float, ours: float, ratio: float, target: float) -> str:
+    return f"{ratio:.2f} times as fast (target {target:g}): {peer:.2f} s against our {ours:.2f} s"
+
+
+def repository(bench: Bench) -> Iterator[str]:
+    folders = bench.repository(CONFIGS)
+    root = folders[0].parent
+    plain, smoke, _ = bench.paired(
+        lambda: bench.ours.run(root, *_PYTEST).seconds,
+        lambda: bench.ours.run(root, *_PYTEST, "--noether-train-smoke").seconds,
+    )
+    peer = sum(map(bench.peer_run, folders))
+    yield f"{CONFIGS} configs: {_faster(peer, plain, peer / plain, 10)}"
+    yield f"smoke stage: {(smoke - plain) / peer:.2f} of a peer run per config (target below 0.5)"
+
+
+def watch(bench: Bench) -> Iterator[str]:
+    folder = bench.project("watch", small_shapes(1)[0])
+    command = bench.ours.command(*_PYTEST, "--noether-watch")
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        results = filter(_SUMMARY.search, process.stdout or ())
+
+        def save() -> float:
+            time.sleep(1)
+            start = time.perf_counter()
+            with (folder / "clouds.py").open("a") as source:
+                source.write("# saved\n")
+            next(results)
+            return time.perf_counter() - start
+
+        try:
+            next(results)
+            yield f"save to result: {_faster(*bench.paired(lambda: bench.peer_run(folder), save), 5)}"
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+def cold(bench: Bench) -> Iterator[str]:
+    folder = bench.project("cold", Shape())
+    for label, command, target in (
+        ("one config", _PYTEST, 1),
+        ("noether-development", ("noether-development", CONFIG), 1.5),
+    ):
+        times = bench.paired(lambda: bench.peer_run(folder), lambda c=command: bench.ours.run(folder, *c).seconds)
+        yield f"{label}, cold: {_faster(*times, target)}"
+    times = bench.paired(
+        lambda: bench.peer_run(folder), lambda: bench.ours.run(folder, "python", "-c", "import torch").seconds
+    )
+    yield f"for scale, the peer's run takes {times[2]:.2f} times as long as `import torch`"
+
+
+def _per_update(bench: Bench, side: Environment, shape: Shape, *overrides: str) -> float:
+    """From a longer and a shorter run, so that start-up cancels."""
+    shorter = replace(shape, epochs=max(1, shape.epochs // 5))
+    long, short = (side.run(bench.project("train", each), *_TRAIN, *overrides).seconds for each in (shape, shorter))
+    return (long - short) / (shape.updates - shorter.updates)
+
+
+def training(bench: Bench) -> Iterator[str]:
+    shape = Shape(epochs=20)
+    best = min(range(3), key=lambda workers: _per_update(bench, bench.peer, shape, f"+num_workers={workers}"))
+    peer, ours, ratio = bench.paired(
+        lambda: _per_update(bench, bench.peer, shape, f"+num_workers={best}"),
+        lambda: _per_update(bench, bench.ours, shape),
+    )
+    rates = f"{1 / peer:.0f} updates/s at {best} workers against our {1 / ours:.0f}"
+    yield f"training: {ratio:.2f} times as fast (target 2.5): {rates}"
+
+
+def _bare(bench: Bench, shape: Shape) -> Usage:
+    sizes = (shape.width, shape.depth, shape.points, shape.kept, shape.updates)
+    return bench.ours.run(bench.project("bare", shape), "python", "bare.py", *sizes)
+
+
+def bare_loop(bench: Bench) -> Iterator[str]:
+    small, large = Shape(epochs=50, evaluates=False), Shape(length=160, width=1024, depth=11, kept=32, evaluates=False)
+    for label, shape, target in (("small", small, 0.8), ("10M-parameter", large, 0.95)):
+        bare, ours, ratio = bench.paired(
+            lambda s=shape: float(_bare(bench, s).output.split()[-1]), lambda s=shape: _per_update(bench, bench.ours, s)
+        )
+        times = f"{1e3 * bare:.2f} ms against our {1e3 * ours:.2f} ms"
+        yield f"{label} model: {ratio:.2f} of a bare loop's speed (target {target}): {times}"
+
+
+def large_model(bench: Bench) -> Iterator[str]:
+    shape = Shape(width=4096, depth=7, activation="GELU")
+    training_run = _bare(bench, replace(shape, length=40, epochs=1))
+    checks, step = bench.ours.run(bench.project("large", shape), *_PYTEST), float(training_run.output.split()[-1])
+    yield f"100M parameters: the checks take {checks.seconds / step:.0f} steps' time (target 60) of {step:.2f} s"
+    memory = checks.megabytes / training_run.megabytes
+    yield f"100M parameters: {memory:.2f} times the memory (target 1.5) of {training_run.megabytes:.0f} MB"
+
+
+def scaling(bench: Bench) -> Iterator[str]:
+    def compare(label: str, small: Path, large: Path) -> str:
+        bench.ours.run(small, *_PYTEST)
+        one, other = (bench.ours.run(folder, *_PYTEST) for folder in (small, large))
+        return f"{label}: {other.seconds / one.seconds:.2f} times the time, {other.megabytes - one.megabytes:+.0f} MB"
+
+    yield compare("200 configs against 20", bench.repository(20)[0].parent, bench.repository(200)[0].parent)
+    usual = bench.project("usual", Shape(length=10**4))
+    yield compare("1,000 times the length", usual, bench.project("long", Shape(length=10**7)))
+    yield compare("10^6 points, 192 MB a batch", usual, bench.project("dense", Shape(points=10**6, kept=4096)))
+
+
+MEASURES = {each.__name__: each for each in (repository, watch, cold, training, bare_loop, large_model, scaling)}
