@@ -61,7 +61,7 @@ class _DynamoPostponed(ModuleType):
     """A context in which torch's optimizers do without `torch._dynamo`, whose import takes as long as torch's own.
 
     They import it only to tell the compiler to keep out, and nothing is being compiled while it is not loaded.
-    Any other use of it, inside the context or later, gets the real module.
+    Asking it for anything else loads the real module. It is no package, so keep other people's code out of the context.
     """
 
     def __enter__(self) -> None:
@@ -72,7 +72,7 @@ class _DynamoPostponed(ModuleType):
             del sys.modules[_DYNAMO]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name != "__path__":
+        if name.startswith("__"):
             raise AttributeError(name)
         self.__exit__()
         return getattr(importlib.import_module(_DYNAMO), name)
@@ -87,3 +87,10 @@ class _DynamoPostponed(ModuleType):
 
 
 dynamo_postponed = _DynamoPostponed(_DYNAMO)
+
+
+def set_lightning_step(trainer: Any, step: int) -> None:
+    """Make a Lightning trainer's `global_step` say this. It is read-only, and counted by loops that we do not run."""
+    loop = trainer.fit_loop.epoch_loop
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    loop.manual_optimization.optim_step_progress.total.completed = step

@@ -19,8 +19,8 @@ assert not torch.equal(before, model.weight)
 assert not [name for name in sys.modules if name.startswith("torch._dynamo")]
 
 with dynamo_postponed:
-    from torch._dynamo.eval_frame import OptimizedModule
-assert isinstance(torch.compile(model, backend="eager"), OptimizedModule)
+    optimized_module = torch._dynamo.OptimizedModule
+assert isinstance(torch.compile(model, backend="eager"), optimized_module)
 
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 model(torch.ones(1, 2)).sum().backward()

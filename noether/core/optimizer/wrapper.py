@@ -1,5 +1,6 @@
 """One model's optimizer, with its clipping and its schedules."""
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -41,7 +42,9 @@ class OptimizerWrapper:
         self.closure: Callable[[], Tensor] | None = None
         self.loss: Tensor | None = None
         self._parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        with dynamo_postponed:
+        optimizer_class = import_kind(config.kind)
+        self._is_known = optimizer_class is Lion or optimizer_class.__module__.startswith("torch.optim.")
+        with self._quickly():
             self.torch_optim = optimizer = build_optimizer(model, self._parameters, config)
         self._fuses = can_fuse(config, self._parameters.values())
 
@@ -52,8 +55,7 @@ class OptimizerWrapper:
             or isinstance(optimizer, torch.optim.LBFGS)
             or (closure_parameter is not None and closure_parameter.default is inspect.Parameter.empty)
         )
-        is_known = type(optimizer) is Lion or type(optimizer).__module__.startswith("torch.optim.")
-        self.takes_closure = self.needs_closure or (closure_parameter is not None and not is_known)
+        self.takes_closure = self.needs_closure or (closure_parameter is not None and not self._is_known)
 
         self.schedule = self._build_schedule()
         self._scheduler_steps = 0
@@ -62,6 +64,9 @@ class OptimizerWrapper:
         if self.weight_decay_schedule and not self._decaying:
             message = "weight_decay_schedule has no effect: it applies to parameters whose weight_decay is above 0"
             warnings.warn(message, NoetherWarning, stacklevel=2)
+
+    def _quickly(self) -> contextlib.AbstractContextManager[None]:
+        return dynamo_postponed if self._is_known else contextlib.nullcontext()
 
     def _build_schedule(self) -> ScheduleBase | LRScheduler | None:
         config = self.config.schedule_config
@@ -82,7 +87,7 @@ class OptimizerWrapper:
             return
         self._clip()
         if self._fuses:
-            with dynamo_postponed:
+            with self._quickly():
                 fused_step(self.torch_optim)
         elif self.closure is not None and self.takes_closure:
             evaluations = step_with_closure(self.torch_optim, self._evaluate, loss)
@@ -101,7 +106,7 @@ class OptimizerWrapper:
         cause = None
         if not self.needs_closure:
             try:
-                with dynamo_postponed:
+                with self._quickly():
                     step()
                 return
             except Exception as error:
