@@ -38,14 +38,14 @@ class PlainDataset(Dataset):
         return len(self.source)
 
     def __getitem__(self, idx: int) -> Any:
-        return self._normalize(self.source[idx])
+        return self._normalized(self.source[idx])
 
     def __getattr__(self, name: str) -> Any:
         if name == "source" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.source, name)
 
-    def _normalize(self, sample: Any) -> Any:
+    def _normalized(self, sample: Any) -> Any:
         if not self.normalizers or self.compute_statistics:
             return sample
         chains = self.normalizers
@@ -54,7 +54,7 @@ class PlainDataset(Dataset):
 
 class PlainStream(PlainDataset, IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
-        return map(self._normalize, self.source)
+        return map(self._normalized, self.source)
 
 
 def is_dataset_class(candidate: type) -> bool:

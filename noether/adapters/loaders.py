@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from noether import tree
+from noether.adapters.model import is_lightning
 from noether.adapters.recipe import Recipe
 from noether.errors import ConfigError, KeyPath
 
@@ -14,41 +16,60 @@ class NoSuchSplitError(ConfigError):
     """The data module does not offer this split, which only running it can show."""
 
 
+def is_overridden(owner: Any, hook: str) -> bool:
+    """Whether the user wrote this method of a LightningModule or a data module."""
+    method = getattr(owner, hook, None)
+    return method is not None and not str(method.__module__).startswith(("lightning.", "pytorch_lightning."))
+
+
 class DataModuleSource:
     """Builds the data module and each loader once, for all that take a part of them."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self._loaders: dict[str, DataLoader[Any]] = {}
+        self._loaders: dict[str, Any] = {}
 
     @cached_property
     def module(self) -> Any:
         module = self.recipe.build()
-        module.prepare_data()
-        module.setup(stage="fit")
+        if is_lightning(type(module), "LightningDataModule"):
+            from noether.adapters.lightning.quiet import idle_trainer
+
+            module.trainer = idle_trainer(module)  # its hooks may ask for the world size or the epoch
+        if is_overridden(module, "prepare_data"):
+            module.prepare_data()
+        if is_overridden(module, "setup"):
+            module.setup(stage="fit")
         return module
 
-    def loader(self, split: str) -> DataLoader[Any]:
+    def loaders(self, split: str) -> Any:
+        """What the data module returns for a split: one loader, several, or `None`."""
         if split not in self._loaders:
-            self._loaders[split] = self._first_loader(split)
+            hook = f"{split}_dataloader"
+            self._loaders[split] = getattr(self.module, hook)() if is_overridden(self.module, hook) else None
         return self._loaders[split]
 
-    def _first_loader(self, split: str) -> DataLoader[Any]:
-        method = getattr(self.module, f"{split}_dataloader", None)
-        is_written = method is not None and not method.__module__.endswith("core.hooks")
-        loader = method() if method is not None and is_written else None
-        if split != "train" and isinstance(loader, list | tuple):
-            loader = next(iter(loader), None)
+    def loader(self, split: str) -> DataLoader[Any]:
+        """The training loader, or the first one for validation."""
+        loader = self.loaders(split)
+        if split != "train":
+            loader = next(iter(listed(loader)), None)
         if loader is None:
             error = ConfigError if split == "train" else NoSuchSplitError
             raise error(f"{self.recipe.name} has no {split}_dataloader", at=self.recipe.at)
         if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+            found = "one with batch_size=None" if isinstance(loader, DataLoader) else f"a {type(loader).__name__}"
             raise ConfigError(
-                f"{split}_dataloader must return one DataLoader that makes batches, not {type(loader).__name__}",
+                f"{split}_dataloader must return one DataLoader that makes batches, not {found}",
                 at=self.recipe.at,
-                hint="List the data sets under `datasets:` instead.",
+                hint="Name a data set of single samples under `datasets:` instead.",
             )
         return loader
+
+
+def listed(loaders: Any) -> list[Any]:
+    """The loaders in a list, a dict or a CombinedLoader."""
+    return [each for each in tree.leaves(getattr(loaders, "iterables", loaders)).values() if each not in (None, [])]
 
 
 @dataclass(frozen=True)

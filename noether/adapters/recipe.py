@@ -1,15 +1,28 @@
 """How to build any callable from its section: checked when the config is read, and run on demand."""
 
+import difflib
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from noether.config.kinds import import_kind, kind_key
+from noether.adapters.arguments import check_arguments, refused_argument, warn_of_swallowed_arguments
+from noether.config.kinds import KIND_KEYS, import_kind, kind_key
+from noether.diagnosis import blame
 from noether.errors import ConfigError, KeyPath, did_you_mean
 
 _DIRECTIVES = ("_args_", "_partial_", "_recursive_", "_convert_", "args")
+
+
+class AttributeDict(dict[Any, Any]):
+    """Code that was written for Hydra reads a mapping's keys as attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,8 @@ class Recipe:
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
     partial: bool = False
+    verbatim: Collection[str] = ()
+    """The arguments that are written under `args:`."""
 
     @property
     def name(self) -> str:
@@ -28,11 +43,16 @@ class Recipe:
 
     @property
     def product(self) -> type | None:
-        """The class of what `build` returns, where that is known without running it."""
+        """The class of what `build` returns, as far as that shows without running it."""
         if not _is_buildable(self.target):
             return type(self.target)
-        maker = getattr(self.target, "__self__", self.target)  # a class, or the class of a class method
-        return maker if isinstance(maker, type) and not self.partial else None
+        annotation = getattr(self.target, "__annotations__", {}).get("return")
+        candidates = (self.target, annotation, getattr(self.target, "__self__", None))
+        return None if self.partial else next((each for each in candidates if isinstance(each, type)), None)
+
+    def place_of(self, argument: str) -> KeyPath:
+        section = self.at[:-1]
+        return (*section, "args", argument) if argument in self.verbatim else (*section, argument)
 
     def build(self) -> Any:
         """Nested recipes are built first. An object that was given ready-made is returned as it is."""
@@ -41,7 +61,15 @@ class Recipe:
         args, kwargs = _build(self.args), _build(self.kwargs)
         if self.partial:
             return functools.partial(self.target, *args, **kwargs) if args or kwargs else self.target
-        return self.target(*args, **kwargs)
+        try:
+            with blame(self.at):
+                built = self.target(*args, **kwargs)
+        except TypeError as error:
+            if refused := refused_argument(self, error):
+                raise refused from error
+            raise
+        warn_of_swallowed_arguments(self)
+        return built
 
 
 def _is_buildable(target: Any) -> bool:
@@ -51,8 +79,8 @@ def _is_buildable(target: Any) -> bool:
 def _build(value: Any) -> Any:
     if isinstance(value, Recipe):
         return value.build()
-    if type(value) is dict:
-        return {key: _build(item) for key, item in value.items()}
+    if type(value) in (dict, AttributeDict):
+        return type(value)({key: _build(item) for key, item in value.items()})
     return [_build(item) for item in value] if type(value) is list else value
 
 
@@ -66,9 +94,8 @@ def target_of(section: Any, at: KeyPath) -> Any:
         raise ConfigError(f"expected a section with a 'kind', found {section!r}", at=at)
     key = kind_key(section)
     if key is None:
-        misspelt = next((name for name in section if "Did" in (did_you_mean(name, ["kind", "_target_"]) or "")), None)
-        place = at if misspelt is None else (*at, misspelt)
-        raise ConfigError("the section has no 'kind'", at=place, hint="Add `kind: module.Class`.")
+        misspelt = [name for name in section if difflib.get_close_matches(str(name), KIND_KEYS, cutoff=0.75)]
+        raise ConfigError("the section has no 'kind'", at=(*at, *misspelt[:1]), hint="Add `kind: module.Class`.")
     kind = section[key]
     is_literal = kind is None or isinstance(kind, str | int | float | list | dict)
     return import_kind(kind, (*at, key)) if is_literal else kind
@@ -77,7 +104,8 @@ def target_of(section: Any, at: KeyPath) -> Any:
 def read_recipe(section: Any, at: KeyPath, *, ours: Collection[str] = (), bind_functions: bool = False) -> Recipe:
     """Import what a section names and check its arguments.
 
-    Keys in `ours` are not passed on. With `bind_functions`, a function is the product itself, with its keys bound.
+    Keys in `ours` are not passed on. With `bind_functions`, a function is the product itself, with its keys bound,
+    unless the section says `_partial_: false`.
     """
     target = target_of(section, at)
     key = kind_key(section) or "kind"
@@ -89,50 +117,35 @@ def read_recipe(section: Any, at: KeyPath, *, ours: Collection[str] = (), bind_f
     if not isinstance(positional, list):
         raise ConfigError("'_args_' must be a list", at=(*at, "_args_"))
 
-    read = _read_nested if section.get("_recursive_", True) else lambda value, _: value
+    read = functools.partial(
+        _read_nested,
+        recursive=section.get("_recursive_", True),
+        mapping=AttributeDict if key == "_target_" and section.get("_convert_", "none") == "none" else dict,
+    )
     named = {name: value for name, value in section.items() if name not in (key, *_DIRECTIVES, *ours)}
     recipe = Recipe(
         target,
         (*at, key),
         read(positional, (*at, "_args_")),
         {name: read(value, (*at, name)) for name, value in named.items()} | verbatim,
-        partial=bool(section.get("_partial_")) or (bind_functions and not isinstance(target, type)),
+        partial=bool(section.get("_partial_", bind_functions and not isinstance(target, type))),
+        verbatim=tuple(verbatim),
     )
-    _check_arguments(recipe, lambda name: (*at, "args", name) if name in verbatim else (*at, name), ours)
+    if _is_buildable(target):
+        check_arguments(recipe, ours)
+    elif extra := next(iter(recipe.kwargs), None):
+        raise ConfigError(f"unknown key {extra!r}", at=recipe.place_of(extra), hint=did_you_mean(extra, ours))
     return recipe
 
 
-def _read_nested(value: Any, at: KeyPath) -> Any:
+def _read_nested(value: Any, at: KeyPath, recursive: bool, mapping: type[dict[Any, Any]]) -> Any:
     if type(value) is list:
-        return [_read_nested(item, (*at, position)) for position, item in enumerate(value)]
+        return [_read_nested(item, (*at, position), recursive, mapping) for position, item in enumerate(value)]
     if type(value) is not dict:
         return value
-    if key := kind_key(value):
+    if recursive and (key := kind_key(value)):
         if key == "kind" and isinstance(value[key], str) and "." not in value[key]:
             hint = "Write it as module.Class. To pass a dict with a key called 'kind' as it is, put it under `args:`."
             raise ConfigError(f"{value[key]!r} is not a dotted path", at=(*at, key), hint=hint)
         return read_recipe(value, at)
-    return {name: _read_nested(item, (*at, name)) for name, item in value.items()}
-
-
-def _check_arguments(recipe: Recipe, place: Callable[[str], KeyPath], ours: Collection[str]) -> None:
-    if not _is_buildable(recipe.target):
-        if extra := next(iter(recipe.kwargs), None):
-            raise ConfigError(f"unknown key {extra!r}", at=place(extra), hint=did_you_mean(extra, ours))
-        return
-    try:
-        signature = inspect.signature(recipe.target)
-    except ValueError:  # built-ins have no signature, and report wrong arguments when called
-        return
-    parameters = signature.parameters.values()
-    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
-        for name in recipe.kwargs:
-            if name not in signature.parameters:
-                hint = did_you_mean(name, [*signature.parameters, *ours]) or f"It takes {signature}."
-                raise ConfigError(f"{recipe.name} takes no argument {name!r}", at=place(name), hint=hint)
-    try:
-        (signature.bind_partial if recipe.partial else signature.bind)(*recipe.args, **recipe.kwargs)
-    except TypeError as error:
-        shadowed = [name for name in ours if f"'{name}'" in str(error)]
-        hint = f"Pass {shadowed[0]!r} under `args:`." if shadowed else f"It takes {signature}."
-        raise ConfigError(f"cannot call {recipe.name}: {error}", at=recipe.at, hint=hint) from None
+    return mapping({name: _read_nested(item, (*at, name), recursive, mapping) for name, item in value.items()})

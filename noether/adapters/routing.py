@@ -12,6 +12,7 @@ from noether.errors import ConfigError, KeyPath, did_you_mean
 WHOLE_BATCH = "*"
 _INPUTS: KeyPath = ("model", "forward_properties")
 _TARGETS: KeyPath = ("trainer", "target_properties")
+_POSITIONS = {str(position): position for position in range(16)}
 
 
 class ForwardSignature:
@@ -32,6 +33,14 @@ class ForwardSignature:
             self.any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
             self.any_position = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         self.text = f"{type(module).__name__}.forward({', '.join(self.names)})"
+        self._by_keyword: dict[tuple[str, ...], bool] = {}
+
+    def call(self, module: torch.nn.Module, inputs: dict[str, Any]) -> Any:
+        """Inputs go by keyword where `forward` has parameters of those names, and otherwise in order."""
+        names = tuple(inputs)
+        if names not in self._by_keyword:
+            self._by_keyword[names] = self.takes_keywords(names)
+        return module(**inputs) if self._by_keyword[names] else module(*inputs.values())
 
     def takes_keywords(self, names: Collection[str]) -> bool:
         known = all(name in self.names or (self.any_keyword and name.isidentifier()) for name in names)
@@ -44,15 +53,33 @@ class ForwardSignature:
 
 
 def parts_of(batch: Any) -> dict[str, Any]:
-    """The top-level parts of a batch by key, field name or position."""
+    """The top-level parts of a batch by key, field name or position. A TensorMap or a block is one part."""
     inside = tree.children(batch)
-    return {tree.ROOT: batch} if inside is None else {str(key): part for key, part in inside.items()}
+    if inside is None or tree.is_metatensor(batch, "TensorMap") or tree.is_metatensor(batch, "TensorBlock"):
+        return {tree.ROOT: batch}
+    return {str(key): part for key, part in inside.items()}
+
+
+def _all_parts(batch: Any, prefix: str = "") -> dict[str, Any]:
+    """The parts at every depth, by dotted path."""
+    found: dict[str, Any] = {}
+    for name, part in parts_of(batch).items():
+        if part is not batch:
+            found |= {f"{prefix}{name}": part} | _all_parts(part, f"{prefix}{name}.")
+    return found
 
 
 def pick(batch: Any, names: Sequence[str], at: KeyPath = _INPUTS) -> dict[str, Any]:
-    parts = parts_of(batch)
+    try:  # the usual batches need no traversal, and this runs twice in every step
+        if type(batch) is dict:
+            return {name: batch[name] for name in names}
+        if type(batch) in (list, tuple):
+            return {name: batch[_POSITIONS[name]] for name in names}
+    except LookupError:
+        pass
+    parts = parts_of(batch) | {WHOLE_BATCH: batch}
     if any(name not in parts for name in names):
-        parts = tree.leaves(batch) | parts | {WHOLE_BATCH: batch}
+        parts |= _all_parts(batch)
     for name in names:
         if name not in parts:
             options = parts.keys() - {WHOLE_BATCH}
@@ -61,34 +88,34 @@ def pick(batch: Any, names: Sequence[str], at: KeyPath = _INPUTS) -> dict[str, A
 
 
 def input_names(batch: Any, signature: ForwardSignature, declared: Sequence[str] | None) -> list[str]:
-    keys = list(parts_of(batch))
-    if declared:
-        names = list(declared)
-    elif len(keys) == 1:
-        names = keys
-    elif not keys[0].isdigit() and (matched := _by_signature(keys, signature)):
-        names = matched
-    elif isinstance(batch, tuple | list):
-        names = keys if len(signature.required) == len(keys) else keys[:-1]
-    else:
-        names = []
+    names = list(declared or _inferred_inputs(batch, signature))
     if names and (signature.takes_keywords(names) or signature.takes_in_order(names)):
         return names
     if declared:
         unknown = next((name for name in names if name not in signature.names), None)
         hint = did_you_mean(unknown, signature.names) if unknown else None
         raise ConfigError(f"forward_properties {names} do not fit {signature.text}", at=_INPUTS, hint=hint)
+    leaves = list(tree.leaves(batch))
     raise ConfigError(
-        f"a batch of {keys} does not fit {signature.text}",
+        f"a batch of {leaves} does not fit {signature.text}",
         at=("model", "kind"),
-        hint=f"List the inputs in order, as in `forward_properties: {keys[: max(1, len(signature.required))]}`, "
+        hint=f"List the inputs in order, as in `forward_properties: {leaves[: max(1, len(signature.required))]}`, "
         f"or write `forward_properties: ['{WHOLE_BATCH}']` to pass the whole batch.",
     )
 
 
-def _by_signature(keys: list[str], signature: ForwardSignature) -> list[str]:
-    names = keys if signature.any_keyword and not signature.names else [n for n in signature.names if n in keys]
-    return names if signature.takes_keywords(names) else []
+def _inferred_inputs(batch: Any, signature: ForwardSignature) -> list[str]:
+    keys = list(parts_of(batch))
+    if len(keys) == 1:
+        return keys
+    named = keys if signature.any_keyword and not signature.names else [n for n in signature.names if n in keys]
+    if named and signature.takes_keywords(named):
+        return named
+    if not isinstance(batch, tuple | list):
+        return []
+    # A forward that needs the target too computes its own loss, unless it may want the items of the first part.
+    may_unpack = isinstance(batch[0], tuple | list | dict) and len(batch[0]) == len(keys)
+    return keys if len(signature.required) == len(keys) and not may_unpack else keys[:-1]
 
 
 def target_names(batch: Any, inputs: Sequence[str], declared: Sequence[str] | None) -> list[str]:
@@ -96,12 +123,14 @@ def target_names(batch: Any, inputs: Sequence[str], declared: Sequence[str] | No
     parts = parts_of(batch)
     if declared or len(parts) == 1:
         return list(declared or parts)
-    left = [name for name, part in parts.items() if name not in inputs and tree.tensors(part)]
+    read = {*inputs, *(name.partition(".")[0] for name in inputs)}
+    left = [name for name, part in parts.items() if name not in read and tree.tensors(part)]
     if len(left) != 1:
+        unless = "" if left else " If the model should not see it, list the others in `forward_properties`."
         raise ConfigError(
             f"cannot tell the loss's target: the model reads {list(inputs)}, which leaves {left}",
             at=("trainer", "loss"),
-            hint=f"Name it, as in `target_properties: {(left or list(parts))[-1:]}` under `trainer`.",
+            hint=f"Name it, as in `target_properties: {(left or list(parts))[-1:]}` under `trainer`.{unless}",
         )
     return left
 

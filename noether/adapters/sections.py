@@ -1,18 +1,21 @@
 """Rewrite the sections that name plain code into the configs of their adapters."""
 
-import sys
+import inspect
 from typing import Any
 
 import torch
 
 from noether.adapters.data import PlainPipelineConfig, is_dataset_class
 from noether.adapters.loaders import DataModuleSource, LoaderPart
+from noether.adapters.model import is_lightning
 from noether.adapters.recipe import Recipe, as_section, read_recipe, target_of
 from noether.config.kinds import kind_key
+from noether.core.models import ModelBase
 from noether.core.schemas.dataset import DatasetBaseConfig, PipelineConfig
 from noether.core.schemas.lib import find_config_class, known_keys
 from noether.core.schemas.models import ModelBaseConfig
 from noether.core.schemas.trainers import BaseTrainerConfig
+from noether.data import Dataset
 from noether.errors import ConfigError, KeyPath
 
 _MODEL_KEYS = ("forward_properties", "optimizer_config", "is_frozen")
@@ -35,14 +38,13 @@ def adapt(values: dict[str, Any]) -> dict[str, Any]:
     return adapted
 
 
-def is_lightning(candidate: type | None, base: str) -> bool:
-    """Whether a class derives from Lightning's `base`. If it does, Lightning is already imported."""
-    packages = [sys.modules.get(name) for name in ("lightning.pytorch", "pytorch_lightning")]
-    return candidate is not None and any(p and issubclass(candidate, getattr(p, base)) for p in packages)
-
-
 def _is_component(section: Any, at: KeyPath, base: Any) -> bool:
-    return find_config_class(target_of(section, at), base) is not None
+    """Whether a section is validated by a config class, or is meant to be and should be told what is amiss."""
+    target = target_of(section, at)
+    if find_config_class(target, base) is not None:
+        return True
+    is_ours = isinstance(target, type) and issubclass(target, ModelBase | Dataset)
+    return is_ours and next(iter(inspect.signature(target).parameters), "").endswith(("config", "cfg"))
 
 
 def _wrong_sort(recipe: Recipe, expected: str) -> ConfigError:
@@ -71,7 +73,7 @@ def _dataset(section: Any, name: str) -> Any:
 
 def _datamodule(section: Any) -> dict[str, Any]:
     recipe = read_recipe(as_section(section), ("datamodule",))
-    if recipe.product is not None and not hasattr(recipe.product, "train_dataloader"):
+    if isinstance(recipe.target, type) and not hasattr(recipe.target, "train_dataloader"):
         raise _wrong_sort(recipe, "a LightningDataModule")
     source = DataModuleSource(recipe)
     return {
@@ -104,7 +106,7 @@ def _trainer(section: Any, model: dict[str, Any], values: dict[str, Any]) -> Any
         raise ConfigError(f"expected a section, found {section!r}", at=("trainer",))
     target = target_of(section, ("trainer",)) if kind_key(section) else None
     recipe = model.get("recipe")
-    if recipe is not None and _is_for_lightning(recipe, target, section, values):
+    if recipe is not None and _is_for_lightning(model, target, section or {}, values):
         from noether.adapters.lightning.settings import adapt_trainer
 
         model["kind"] = f"{_ADAPTERS}.lightning.model.LightningModel"
@@ -112,8 +114,10 @@ def _trainer(section: Any, model: dict[str, Any], values: dict[str, Any]) -> Any
     if target is not None:
         if find_config_class(target, BaseTrainerConfig) is None:
             hint = "Name a BaseTrainer subclass, or leave `kind` out and name a `loss`."
-            raise ConfigError(f"{target.__name__} cannot train this model", at=("trainer", "kind"), hint=hint)
-        adapted = dict(section)
+            raise ConfigError(
+                f"{getattr(target, '__name__', target)} cannot train this model", at=("trainer", "kind"), hint=hint
+            )
+        adapted = dict(section or {})
     elif section is None and recipe is None:
         return None
     else:
@@ -123,11 +127,17 @@ def _trainer(section: Any, model: dict[str, Any], values: dict[str, Any]) -> Any
     return adapted
 
 
-def _is_for_lightning(recipe: Recipe, trainer_target: Any, section: Any, values: dict[str, Any]) -> bool:
-    if recipe.product is not None:
-        return is_lightning(recipe.product, "LightningModule")
-    names_lightning = isinstance(trainer_target, type) and is_lightning(trainer_target, "Trainer")
-    return names_lightning or (section is None and "datamodule" in values)
+def _is_for_lightning(model: dict[str, Any], trainer: Any, section: dict[str, Any], values: dict[str, Any]) -> bool:
+    """Where only running a factory would show what it gives, the rest of the config decides."""
+    recipe = model["recipe"]
+    if is_lightning(recipe.product, "LightningModule"):
+        return True
+    if isinstance(recipe.target, type):
+        return False
+    if trainer is not None:
+        return is_lightning(trainer, "Trainer")
+    is_plain = recipe.product is not None or "loss" in section or "optimizer_config" in model
+    return "datamodule" in values and not is_plain
 
 
 def _plain_trainer(section: dict[str, Any], batch_size: Any) -> dict[str, Any]:

@@ -1,10 +1,14 @@
 """Build the components of a validated config."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
+from noether import tree
+from noether.adapters.lightning.model import LightningModel
 from noether.adapters.loaders import NoSuchSplitError
 from noether.assembly.validation import Config
 from noether.core.factory import DatasetFactory, Factory
@@ -87,3 +91,18 @@ class Assembly:
         if not isinstance(model, ModelBase):
             raise ConfigError(f"{type(model).__name__} does not derive from Model", at=("model", "kind"))
         return model
+
+    def shape_lazy_layers(self, model: ModelBase, trainer: BaseTrainer) -> None:
+        """Send a batch through a model with lazy layers, so that it has its parameters before an optimizer asks."""
+        if isinstance(model, LightningModel) or not has_lazy_layers(model):
+            return
+        dataset = trainer.data_container.datasets["train"]
+        is_stream = isinstance(dataset, IterableDataset)
+        samples = itertools.islice(dataset if is_stream else map(dataset.__getitem__, range(len(dataset))), 2)
+        batch = dataset.pipeline([tree.clone(sample) for sample in samples])
+        trainer.checked_train_step(tree.move(batch, trainer.device), model.to(trainer.device).eval())
+        model.train()
+
+
+def has_lazy_layers(model: torch.nn.Module) -> bool:
+    return any(map(torch.nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers())))

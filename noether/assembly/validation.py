@@ -96,7 +96,8 @@ def _key_path(loc: tuple[str | int, ...], values: Any) -> KeyPath:
     """Keep the parts of a pydantic location that are keys of the config; others name union members or missing keys."""
     path: list[str | int] = []
     for part in loc:
-        if (isinstance(values, dict) and part in values) or (isinstance(values, list) and isinstance(part, int)):
+        keys = values if isinstance(values, dict) else range(len(values)) if isinstance(values, list) else ()
+        if part in keys:
             path.append(part)
             values = values[part]
     return tuple(path)

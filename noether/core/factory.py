@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from noether.config.kinds import import_kind
+from noether.config.kinds import import_kind, kind_key
 
 
 def class_constructor_from_class_path(class_path: str) -> Callable[..., Any]:
@@ -18,13 +18,13 @@ class Factory:
 
     def instantiate(self, config: Any, **extras: Any) -> Any:
         if isinstance(config, Mapping):
-            arguments = {key: value for key, value in config.items() if key != "kind"}
-            return import_kind(config["kind"])(**arguments, **extras)
+            arguments = dict(config)
+            return import_kind(arguments.pop(kind_key(arguments) or "kind"))(**arguments, **extras)
         return import_kind(config.kind)(config, **extras)
 
     def create(self, config: Any, **extras: Any) -> Any:
         """Like `instantiate`, but `None` and objects that are already built pass through."""
-        is_config = isinstance(config, BaseModel) or (isinstance(config, Mapping) and "kind" in config)
+        is_config = isinstance(config, BaseModel) or (isinstance(config, Mapping) and kind_key(dict(config)))
         return self.instantiate(config, **extras) if is_config else config
 
     def create_list(self, configs: Iterable[Any] | Mapping[str, Any] | None, **extras: Any) -> list[Any]:

@@ -118,7 +118,6 @@ class Bench:
 
     def rig(self, variant: int = 0) -> Rig:
         """A new model with its own trainer. Each variant has its own initial weights, the same every time."""
-
         for name in self.config.datasets:  # so that a broken data set is blamed, and not the model that is handed it
             with contextlib.suppress(NoSuchSplitError):
                 self.dataset(name)

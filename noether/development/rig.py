@@ -1,7 +1,7 @@
 """A model with its trainer, driven one step at a time in the same way for Noether, plain and Lightning code."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,8 @@ from noether.adapters.lightning.model import LightningModel
 from noether.adapters.lightning.rehearsal import Rehearsal
 from noether.adapters.model import own_module
 from noether.adapters.routing import ForwardSignature, input_names, pick
-from noether.assembly.builder import Assembly
+from noether.adapters.trainer import PlainTrainer
+from noether.assembly.builder import Assembly, has_lazy_layers
 from noether.core.callbacks import CallbackBase
 from noether.development.layers import ForwardTap, naming_the_layer
 from noether.diagnosis import blame
@@ -31,7 +32,8 @@ class Rig:
     def __init__(
         self, assembly: Assembly, device: torch.device, example: Callable[[], Any], paths: PathProvider
     ) -> None:
-        self.config, self.device = assembly.config, device
+        self.config: Any = assembly.config
+        self.device = device
         self._trainer: BaseTrainer | None = None
         self._trainer_error: Exception | None = None
         self._needs_autograd = False
@@ -46,9 +48,11 @@ class Rig:
             self.is_lightning = isinstance(self.model, LightningModel)
             if self.is_lightning:
                 self.trainer.attach(self.model)  # type: ignore[attr-defined]
-            if any(map(torch.nn.parameter.is_lazy, self.model.parameters())):
+            if has_lazy_layers(self.model):
+                modes = {module: module.training for module in self.model.modules()}
                 self.evaluate(example())
-                self.model.train()
+                for module, mode in modes.items():
+                    module.training = mode
             self.model.initialize_weights()
             if not self.is_lightning:  # Lightning leaves each module in the mode that it was given
                 self.model.train()
@@ -73,19 +77,22 @@ class Rig:
         copied = tree.clone(batch)
         return copied if self.device.type == "cpu" else tree.move(copied, self.device)
 
+    @cached_property
+    def _signature(self) -> ForwardSignature:
+        return ForwardSignature(self.module)
+
     def input_names(self, batch: Any) -> list[str] | None:
         """The parts of a batch that `forward` takes; `None` if only the training step knows how to call the model."""
         if self.is_lightning:
             return None
         declared = self.config.model.forward_properties or getattr(self.config.trainer, "forward_properties", None)
-        has_own_step = self._trainer is not None and not type(self._trainer).train_step.__module__.startswith(
-            "noether."
-        )
-        signature = ForwardSignature(self.module)
+        signature, step = self._signature, self._trainer and type(self._trainer).train_step
+        has_own_step = step is not None and not step.__module__.startswith("noether.")
         if has_own_step and not (declared and signature.takes_keywords(declared)):
             return None
         names = input_names(batch, signature, declared)
-        if self.module is self.model and not signature.takes_keywords(names):
+        may_go_in_order = self.module is not self.model or isinstance(self._trainer, PlainTrainer)
+        if not may_go_in_order and isinstance(batch, Mapping) and not signature.takes_keywords(names):
             raise ConfigError(
                 f"forward_properties {names} do not fit {signature.text}",
                 at=("model", "forward_properties"),
@@ -102,7 +109,7 @@ class Rig:
             return tap.output
         autocast = self._trainer.autocast_context if self._trainer else contextlib.nullcontext()
         with blame(MODEL), naming_the_layer(self.model), autocast:
-            return self.model(**pick(batch, names))
+            return self._signature.call(self.model, pick(batch, names))
 
     def evaluate(self, batch: Any) -> Any:
         """The output in eval mode, free of any graph."""
@@ -130,7 +137,7 @@ class Rig:
     @property
     def loss_key(self) -> tuple[str, ...]:
         """The key that names the code of the loss."""
-        if not self.config.trainer.kind.startswith("noether.adapters"):
+        if not isinstance(self._trainer, PlainTrainer):
             return TRAINER
         return MODEL if self.config.trainer.loss is None else ("trainer", "loss")
 
@@ -152,7 +159,8 @@ class Rig:
     @cached_property
     def optimizers(self) -> list[torch.optim.Optimizer]:
         if self.is_lightning:
-            return list(self.module.trainer.optimizers)  # type: ignore[union-attr]
+            module: Any = self.module
+            return list(module.trainer.optimizers)
         with blame(("model", "optimizer_config")):
             self.model.initialize_optimizer()
         return [wrapper.torch_optim for wrapper in self.model.optimizers()]

@@ -18,10 +18,11 @@ from noether.development.gradient_use import trains_without_gradients
 from noether.development.rig import MODEL, Rig
 from noether.diagnosis import blame
 from noether.errors import NoetherError
+from noether.training.trainers.types import TrainerResult
 
 _RULE = "=" * 60
 _ALL_VALUES_UP_TO, _FIRST_VALUES = 20, 10
-GRADIENT_BATCHES = 32
+_GRADIENT_BATCHES = 32
 """Experts and stochastic depth leave parameters out of a single batch."""
 
 
@@ -42,11 +43,14 @@ def walk_through(bench: Bench) -> None:
     if bench.config.trainer is None:
         return
     try:
-        _train_step(bench, rig, batch)
-    except NoLossError:
+        result = rig.step(rig.place(batch))
+    except NoLossError as error:
         if bench.document.values.get("trainer") is not None:
             raise
+        print(f"\nIt ends here, since {error.message}. {error.hint}")
         return
+    _show_losses(rig, result)
+    _check_gradients(bench, rig, result)
     for position in [None] if rig.is_lightning else range(len(bench.config.trainer.callbacks or ())):
         with contextlib.suppress(NoSuchSplitError):
             _callback(bench, rig, position)
@@ -65,8 +69,7 @@ def _draw(bench: Bench, name: str, count: int) -> list[Any]:
     return samples
 
 
-def _train_step(bench: Bench, rig: Rig, batch: Any) -> None:
-    result = rig.step(rig.place(batch))
+def _show_losses(rig: Rig, result: TrainerResult) -> None:
     losses = {"total_loss": result.total_loss, **(result.losses_to_log or {})}
     _heading("TRAINER OUTPUT")
     for name, loss in losses.items():
@@ -76,28 +79,39 @@ def _train_step(bench: Bench, rig: Rig, batch: Any) -> None:
         _fields(result.additional_outputs)
     if broken := [name for name, loss in losses.items() if not torch.as_tensor(loss).isfinite()]:
         raise NoetherError(f"the loss {broken[-1]!r} is not finite", at=rig.loss_key)
+
+
+def _check_gradients(bench: Bench, rig: Rig, result: TrainerResult) -> None:
     if trains_without_gradients(bench.config.model):
         print("The optimizer needs no gradients.")
         return
 
-    missing = list(rig.trainable)
-    for attempt in range(GRADIENT_BATCHES):
+    expected = missing = _meant_to_train(rig)
+    for attempt in range(_GRADIENT_BATCHES):
         if attempt:
             rig.trainer.update_counter.advance()
             batch = bench.collate(bench.training_set, _draw(bench, bench.training_set, bench.batch_size))
             result = rig.step(rig.place(batch))
         gradients = rig.gradients(result)
-        if broken := [name for name, g in gradients.items() if not g.abs().sum().isfinite()]:
+        if broken := [name for name, g in gradients.items() if not g.to_dense().isfinite().all()]:
             raise NoetherError("\n".join([f"{len(broken)} gradients are not finite", *broken]), at=rig.loss_key)
         missing = [name for name in missing if name not in gradients]
         if not missing:
-            print(f"The backward pass gave all {len(rig.trainable)} trainable parameters a gradient.")
+            print(f"The backward pass gave all {len(expected)} trainable parameters a gradient.")
             return
     raise NoetherError(
-        "\n".join([f"{len(missing)} of {len(rig.trainable)} parameters get no gradient", *missing]),
+        "\n".join([f"{len(missing)} of {len(expected)} parameters get no gradient", *missing]),
         at=MODEL,
         hint="Look for a layer that forward() never calls, or a detach() after it.",
     )
+
+
+def _meant_to_train(rig: Rig) -> list[str]:
+    """In Lightning, what no optimizer holds is not, such as an averaged copy."""
+    if not rig.is_lightning:
+        return list(rig.trainable)
+    held = {parameter for each in rig.optimizers for group in each.param_groups for parameter in group["params"]}
+    return [name for name, parameter in rig.trainable.items() if parameter in held]
 
 
 def _callback(bench: Bench, rig: Rig, position: int | None) -> None:

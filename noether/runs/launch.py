@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from noether.assembly.builder import Assembly
+from noether.assembly.defaults import ready_to_train
 from noether.assembly.validation import Config, validate
 from noether.config.document import Document
 from noether.config.loading import from_mapping, load
@@ -88,13 +89,14 @@ def launch(document: Document, command: list[str] | None = None) -> TrainingResu
                 stack.enter_context(closing(tracker))
 
         seed_all(config.seed)
-        assembly = Assembly(config)
-        with blame(("datasets",)):
+        assembly = Assembly(ready_to_train(config))
+        with blame(("datamodule" if "datamodule" in document.values else "datasets",)):
             data_container = assembly.data_container()
         with blame(("trainer",)):
             trainer = assembly.trainer(device, paths, tracker, data_container)
         with blame(("model",)):
             model = assembly.model(trainer)
+            assembly.shape_lazy_layers(model, trainer)
         trainer.checkpoint_writer.model_config = document.public_values.get("model")
         trainer.options = RunOptions(
             seed=config.seed,

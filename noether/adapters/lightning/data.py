@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from noether.adapters.loaders import real_loader
+from noether.adapters.loaders import DataModuleSource, listed, real_loader
 from noether.data.container import DataContainer
 
 
@@ -15,30 +15,58 @@ def validation_split(names: Any) -> str | None:
     return "val" if "val" in names else next((name for name in names if not name.startswith("train")), None)
 
 
-def own_data_module(container: DataContainer) -> Any:
-    source = getattr(getattr(container.datasets["train"], "recipe", None), "source", None)
-    return source and source.module
+def source_of(container: DataContainer) -> DataModuleSource | None:
+    """The data module that the data sets come from, if they do."""
+    return getattr(getattr(container.datasets["train"], "recipe", None), "source", None)
 
 
-def data_module(package: ModuleType, container: DataContainer, batch_size: int, *, with_workers: bool) -> Any:
-    """The user's data module if there is one, already set up. A shortened data set gets a loader of ours."""
-    own = own_data_module(container)
-    view = copy.copy(own) if isinstance(own, package.LightningDataModule) else package.LightningDataModule()
+def validation_loaders(container: DataContainer) -> list[Any]:
+    """All that the data module has. The checks read the first."""
+    source = source_of(container)
+    return listed(source.loaders("val")) if source else []
+
+
+def data_module(package: ModuleType, container: DataContainer, batch_size: int, workers: int | None) -> Any:
+    """The user's data module if there is one, already set up. A shortened data set gets a loader of ours.
+
+    `workers` is `None` in the checks, which start none. Otherwise it is for the loaders that we make.
+    """
+    source = source_of(container)
+    is_own = source is not None and isinstance(source.module, package.LightningDataModule)
+    view = copy.copy(source.module) if source and is_own else package.LightningDataModule()
     view.prepare_data = lambda: None
-    view.setup = view.teardown = lambda stage: None
-    view.train_dataloader = lambda: _loader(container.datasets["train"], batch_size, with_workers, shuffle=True)
+    view.setup = lambda stage: None
+    if is_own and workers is not None:
+        return view
+
+    def loader(name: str) -> DataLoader[Any]:
+        dataset = container.datasets[name]
+        if (real := real_loader(dataset)) is not None:
+            return real if workers is not None else _without_workers(real)
+        is_stream = isinstance(dataset, IterableDataset)
+        return DataLoader(
+            dataset,
+            batch_size,
+            shuffle=name == "train" and not is_stream,
+            collate_fn=dataset.pipeline,
+            num_workers=0 if is_stream else workers or 0,  # each worker would yield the whole stream
+        )
+
+    view.teardown = lambda stage: None  # later checks still read the data
+    view.train_dataloader = lambda: loader("train")
     if split := validation_split(container.datasets):
-        view.val_dataloader = lambda: _loader(container.datasets[split], batch_size, with_workers, shuffle=False)
+        others = [_without_workers(other) for other in validation_loaders(container)[1:]]
+        view.val_dataloader = lambda: [loader(split), *others] if others else loader(split)
     return view
 
 
-def _loader(dataset: Any, batch_size: int, with_workers: bool, shuffle: bool) -> DataLoader[Any]:
-    real = real_loader(dataset)
-    is_stream = isinstance(dataset, IterableDataset)
-    if real is None:
-        return DataLoader(dataset, batch_size, shuffle=shuffle and not is_stream, collate_fn=dataset.pipeline)
-    if with_workers or real.num_workers == 0:
+def _without_workers(real: Any) -> Any:
+    if not isinstance(real, DataLoader) or real.num_workers == 0:
         return real
-    if is_stream:
+    if isinstance(real.dataset, IterableDataset):
         return DataLoader(real.dataset, real.batch_size, collate_fn=real.collate_fn, drop_last=real.drop_last)
-    return DataLoader(real.dataset, batch_sampler=real.batch_sampler, collate_fn=real.collate_fn)
+    if real.batch_size is None:
+        return DataLoader(real.dataset, batch_sampler=real.batch_sampler, collate_fn=real.collate_fn)
+    return DataLoader(
+        real.dataset, real.batch_size, sampler=real.sampler, collate_fn=real.collate_fn, drop_last=real.drop_last
+    )

@@ -31,21 +31,31 @@ class Rehearsal(TrainerResult):
 
 @contextlib.contextmanager
 def overridden(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Shadow a method on one object."""
-    attributes = vars(owner)
-    previous = attributes.get(name)
-    attributes[name] = replacement
+    """Replace a method of one object or class."""
+    previous = vars(owner).get(name)
+    setattr(owner, name, replacement)
     try:
         yield
     finally:
-        del attributes[name]
-        if previous is not None:
-            attributes[name] = previous
+        if previous is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, previous)
+
+
+@contextlib.contextmanager
+def holding_the_rates(module: Any) -> Iterator[None]:
+    """The checks set the rates themselves, so a step must not move the schedulers."""
+    with contextlib.ExitStack() as stack:
+        for scheduled in module.trainer.lr_scheduler_configs:
+            stack.enter_context(overridden(scheduled.scheduler, "step", lambda *_, **__: None))
+        yield
 
 
 @contextlib.contextmanager
 def rehearsing(module: Any) -> Iterator[list[BackwardPass]]:
     passes: list[BackwardPass] = []
+    real_backward = Tensor.backward
 
     def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
         passes.append(current := BackwardPass(loss))
@@ -53,7 +63,7 @@ def rehearsing(module: Any) -> Iterator[list[BackwardPass]]:
             return
         trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
         held = {parameter for parameter in trainable if parameter.grad is not None and parameter.grad.any()}
-        with contextlib.ExitStack() as hooks:
+        with overridden(Tensor, "backward", real_backward), contextlib.ExitStack() as hooks:
             for parameter in trainable:
                 hooks.enter_context(parameter.register_hook(partial(_keep, current.gradients, parameter)))
             loss.backward(*args, **{**kwargs, "retain_graph": True})
@@ -65,12 +75,11 @@ def rehearsing(module: Any) -> Iterator[list[BackwardPass]]:
             passes[-1].stepped.append(optimizer)
         return loss
 
-    with contextlib.ExitStack() as stack:
+    with holding_the_rates(module), contextlib.ExitStack() as stack:
         stack.enter_context(overridden(module, "manual_backward", backward))
+        stack.enter_context(overridden(Tensor, "backward", backward))  # on one device, Lightning allows that too
         for optimizer in module.trainer.optimizers:
             stack.enter_context(overridden(optimizer, "step", partial(step, optimizer)))
-        for scheduled in module.trainer.lr_scheduler_configs:
-            stack.enter_context(overridden(scheduled.scheduler, "step", lambda *_, **__: None))
         yield passes
 
 

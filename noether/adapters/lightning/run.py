@@ -1,71 +1,127 @@
 """`noether-train` for a LightningModule: Lightning's own loop, logs and checkpoints, in our run folder."""
 
 import contextlib
-import logging
+import inspect
 import warnings
-from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from noether.adapters.lightning.quiet import mute_logger, quiet, without_checkpoints
 from noether.adapters.lightning.settings import CONTRIBUTED, package_of
-from noether.errors import ConfigError
+from noether.adapters.recipe import Recipe
+from noether.errors import ConfigError, NoetherWarning, did_you_mean
+from noether.runs.interrupts import EvaluationAbandoned, Interrupted
+from noether.runs.paths import CheckpointLocation, PathProvider
 from noether.training.trainers.types import NonFiniteLoss
 
 if TYPE_CHECKING:
     from noether.adapters.lightning.trainer import LightningTrainer
 
-
-SILENT = {
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-    "num_sanity_val_steps": 0,
-}
+_SHORT_VALIDATION_BATCHES = 3
 
 
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Keep Lightning's advice about a run that the user did not start out of their output."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"(lightning|pytorch_lightning)\.")
-        level = logging.root.manager.disable
-        logging.disable(logging.WARNING)
-        try:
-            yield
-        finally:
-            logging.disable(level)
+class _Signalled(Exception):
+    """Leaves Lightning's loop between two batches."""
 
 
 def fit(trainer: "LightningTrainer", module: Any) -> None:
-    package, arguments, paths = package_of(type(module)), trainer.config.arguments, trainer.path_provider
-    if arguments.get("max_epochs") is None and arguments.get("max_steps", -1) == -1 and "max_time" not in arguments:
-        raise ConfigError("the run has no length", at=("trainer",), hint="Add `trainer: {max_epochs: 10}`.")
+    package, paths, signals = package_of(type(module)), trainer.path_provider, trainer.signals
+    if trainer.config.ignored:
+        warnings.warn(
+            f"trainer.{', trainer.'.join(trainer.config.ignored)}: not used. The top-level keys accelerator, devices, "
+            "output_path and tracker decide where a run happens and is logged.",
+            NoetherWarning,
+            stacklevel=1,
+        )
+    own = trainer.own_trainer(module, None, **_run_arguments(trainer, package))
+    resumption = _resumption(trainer.options.resume_from, own)
+    stops = (_Signalled, EvaluationAbandoned, SystemExit)  # the last is how Lightning answers SIGTERM
 
-    def stop_at_nan(own: Any, _: Any, loss: Any) -> None:
+    def save() -> None:
+        if paths is not None:
+            own.save_checkpoint(paths.checkpoint_path / "latest.ckpt")
+
+    def stop_at_nan(_own: Any, _module: Any, loss: Any) -> None:
         if not loss.isfinite().all():
-            raise NonFiniteLoss(f"the loss is {loss.item()} in update {own.global_step + 1}")
+            raise NonFiniteLoss(f"the loss is {loss.item()} in update {own.global_step + 1}", at=("model", "kind"))
 
-    own = trainer.own_trainer(
-        module,
-        None,
-        logger=paths is not None and package.loggers.CSVLogger(paths.run_output_path, name="", version=""),
-        default_root_dir=paths and paths.run_output_path,
-        enable_checkpointing=paths is not None and arguments.get("enable_checkpointing", True),
-        enable_progress_bar=trainer.options.progress and arguments.get("enable_progress_bar", True),
+    def stop_if_signalled(*_: Any) -> None:
+        if signals.received:
+            raise _Signalled
+
+    def save_if_signalled(_own: Any, _module: Any, error: BaseException) -> None:
+        if signals.received and isinstance(error, stops):
+            save()
+
+    own.callbacks.append(
+        package.callbacks.LambdaCallback(
+            on_before_backward=stop_at_nan,
+            on_train_batch_end=stop_if_signalled,
+            on_validation_batch_end=lambda *_: signals.raise_if_overdue(),
+            on_exception=save_if_signalled,
+        )
     )
-    own.callbacks.append(package.callbacks.LambdaCallback(on_before_backward=stop_at_nan))
-    own.fit(module, datamodule=trainer.data_for(module, with_workers=True))
+    with signals.installed() if trainer.options.handle_signals else contextlib.nullcontext():
+        try:
+            own.fit(module, datamodule=trainer.data_for(module, trainer.options.num_workers or 0), **resumption)
+            save()
+        except stops as stop:
+            if isinstance(stop.__context__, KeyboardInterrupt):
+                raise stop.__context__ from None
+            if not signals.received:
+                raise
     trainer.update_counter.update, trainer.update_counter.epoch = own.global_step, own.current_epoch
+    if signals.received:
+        raise Interrupted(signals.received, own.global_step, paths)
+
+
+def _run_arguments(trainer: "LightningTrainer", package: ModuleType) -> dict[str, Any]:
+    """What we decide for a real run. Without a run folder, only a callback of the user's writes files."""
+    paths, callbacks = trainer.path_provider, trainer.config.arguments.get("callbacks") or []
+    recipes = callbacks if isinstance(callbacks, list) else [callbacks]
+
+    def has_callback(base: type) -> bool:
+        classes = (each.product if isinstance(each, Recipe) else type(each) for each in recipes)
+        return any(found is not None and issubclass(found, base) for found in classes)
+
+    arguments: dict[str, Any] = {"max_epochs": 1} if trainer.config.is_length_assumed else {}
+    if not trainer.options.progress:
+        arguments["enable_progress_bar"] = has_callback(package.callbacks.ProgressBar)
+    if paths is None:
+        saves = has_callback(package.callbacks.Checkpoint)
+        return arguments | {"logger": mute_logger(package, None), "enable_checkpointing": saves}
+    kinds = [package.loggers.TensorBoardLogger] if trainer.tracker else []
+    loggers = [kind(paths.run_output_path, name="", version="") for kind in (*kinds, package.loggers.CSVLogger)]
+    return arguments | {"logger": loggers, "default_root_dir": paths.run_output_path}
+
+
+def _resumption(source: CheckpointLocation | Path | None, own: Any) -> dict[str, Any]:
+    """The arguments of `fit` that continue a run."""
+    if source is None:
+        return {}
+    location = source if isinstance(source, CheckpointLocation) else PathProvider(source).checkpoint()
+    files = {file.stem: file for file in location.folder.glob("*.ckpt")}
+    if location.tag not in files:
+        raise ConfigError(
+            f"there is no {location.tag}.ckpt in {location.folder}",
+            at=("resume_checkpoint",),
+            hint=did_you_mean(location.tag, files),
+        )
+    # Saved hyperparameters are any objects. Lightning before 2.6 always loads them, and has no such argument.
+    unpickle = {"weights_only": False} if "weights_only" in inspect.signature(own.fit).parameters else {}
+    return {"ckpt_path": files[location.tag], **unpickle}
 
 
 def short_fit(trainer: "LightningTrainer", module: Any, **hooks: Any) -> Any:
     """The smoke run, on Lightning's own trainer with these callback hooks. Returns that trainer."""
-    watcher = package_of(type(module)).callbacks.LambdaCallback(**hooks)
-    arguments = {
-        "max_epochs": trainer.config.max_epochs,
-        "default_root_dir": trainer.path_provider and trainer.path_provider.run_output_path,
-    }
-    with quiet():
-        own = trainer.own_trainer(module, CONTRIBUTED, callbacks=[watcher], **SILENT, **arguments)
-        own.fit(module, datamodule=trainer.data_for(module, with_workers=False))
+    with quiet(), without_checkpoints(module):
+        own = trainer.silent_trainer(
+            module,
+            CONTRIBUTED,
+            hooks,
+            max_epochs=trainer.config.max_epochs,
+            limit_val_batches=_SHORT_VALIDATION_BATCHES,
+        )
+        own.fit(module, datamodule=trainer.data_for(module, None))
     return own

@@ -5,7 +5,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from noether.adapters.recipe import read_recipe
+from noether.adapters.model import is_lightning
+from noether.adapters.recipe import read_recipe, target_of
 from noether.config.kinds import kind_key
 from noether.errors import ConfigError
 
@@ -16,34 +17,38 @@ RUN_LENGTH = ("max_epochs", "max_steps", "limit_train_batches")
 _PRECISIONS = {"16": "float16", "bf16": "bfloat16"}
 
 
-def package_of(module_class: type | None) -> ModuleType:
-    """Lightning comes under two names, whose classes do not mix."""
-    older = sys.modules.get("pytorch_lightning")
-    if older and module_class and issubclass(module_class, older.LightningModule):
-        return older
-    return importlib.import_module("lightning.pytorch")
+def package_of(subject: type | None) -> ModuleType:
+    """The Lightning that a class builds on. It comes under two names, whose classes do not mix."""
+    is_older = any(base.__module__.startswith("pytorch_lightning.") for base in getattr(subject, "__mro__", ()))
+    if subject is None:
+        is_older = "pytorch_lightning" in sys.modules
+    return importlib.import_module("pytorch_lightning" if is_older else "lightning.pytorch")
 
 
 def adapt_trainer(section: dict[str, Any], model: dict[str, Any], batch_size: int) -> dict[str, Any]:
-    if "optimizer_config" in model:
+    for at, is_set, what in [
+        (("model", "optimizer_config"), "optimizer_config" in model, "optimizers"),
+        (("trainer", "loss"), "loss" in section, "loss"),
+    ]:
+        if is_set:
+            raise ConfigError(f"a LightningModule brings its own {what}", at=at, hint="Remove this key.")
+    named = section if kind_key(section) else {"kind": package_of(model["recipe"].product).Trainer, **section}
+    if not is_lightning(target_of(named, ("trainer",)), "Trainer"):
         raise ConfigError(
-            "a LightningModule brings its own optimizers", at=("model", "optimizer_config"), hint="Remove this key."
+            "a LightningModule trains on Lightning's own trainer",
+            at=("trainer", "kind"),
+            hint="Name lightning.Trainer, or leave `kind` out.",
         )
-    lightning_trainer = package_of(model["recipe"].product).Trainer
-    named = section if kind_key(section) else {"kind": lightning_trainer, **section}
     recipe = read_recipe(named, ("trainer",), ours=IGNORED)
-    if not any(base.__name__ == "Trainer" for base in getattr(recipe.target, "__mro__", ())):
-        raise ConfigError(
-            f"a LightningModule trains on Lightning's own trainer, not on {recipe.name}",
-            at=recipe.at,
-            hint="Name lightning.Trainer, or leave the section out.",
-        )
     precision = str(recipe.kwargs.get("precision")).partition("-")[0]
     return {
         "kind": "noether.adapters.lightning.trainer.LightningTrainer",
+        "target": recipe.target,
         "arguments": recipe.kwargs,
+        "ignored": [key for key in IGNORED if section.get(key) not in (None, False, "auto")],
         "precision": _PRECISIONS.get(precision, "float32"),
         "effective_batch_size": batch_size,
         "shrinks_to_fit": True,
         "max_epochs": 1,
+        "is_length_assumed": all(recipe.kwargs.get(key) is None for key in ("max_epochs", "max_steps", "max_time")),
     }

@@ -1,26 +1,36 @@
 """Single steps of a LightningModule for the checks, and whole runs on Lightning's own trainer."""
 
 import contextlib
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from noether.adapters.lightning import settings
-from noether.adapters.lightning.data import data_module, own_data_module
-from noether.adapters.lightning.rehearsal import Rehearsal, rehearsing
-from noether.adapters.lightning.run import SILENT, fit, quiet
+from noether.adapters.lightning.data import data_module, source_of, validation_loaders
+from noether.adapters.lightning.quiet import SILENT, mute_logger, quiet, without_checkpoints
+from noether.adapters.lightning.rehearsal import Rehearsal, holding_the_rates, rehearsing
+from noether.adapters.lightning.run import fit
+from noether.adapters.loaders import is_overridden
 from noether.adapters.recipe import Recipe
 from noether.adapters.trainer import PlainTrainer, PlainTrainerConfig
-from noether.errors import NoetherError
+from noether.errors import ConfigError, NoetherError
+from noether.internals import set_lightning_step
+from noether.runs.ranks import Ranks
 from noether.training.trainers.types import TrainerResult, to_result
 from noether.training.update import Window
 
+_MODEL = ("model", "kind")
+
 
 class LightningTrainerConfig(PlainTrainerConfig):
+    target: Any
+    """Lightning's trainer, or the user's subclass."""
     arguments: dict[str, Any]
-    """Those of Lightning's trainer."""
+    ignored: list[str]
+    """The keys of the section that have no effect."""
 
 
 class _Attached(Exception):
@@ -40,49 +50,61 @@ class LightningTrainer(PlainTrainer):
     def own_trainer(self, module: Any, keys: tuple[str, ...] | None, **arguments: Any) -> Any:
         """Lightning's trainer on our device, with the config's arguments (those in `keys`, if given) and these."""
         configured = {key: value for key, value in self.config.arguments.items() if keys is None or key in keys}
-        place = {
-            "accelerator": self.device.type,
-            "devices": 1 if self.device.type != "cuda" else [self.device.index or 0],
-        }
-        target = settings.package_of(type(module)).Trainer
-        return Recipe(target, ("trainer",), kwargs=configured | place | arguments).build()
+        devices = [self.device.index or 0] if self.device.type == "cuda" else 1
+        place = {"accelerator": self.device.type, "devices": devices}
+        base = settings.package_of(type(module)).Trainer
+        target = self.config.target if issubclass(self.config.target, base) else base
+        return Recipe(target, ("trainer", "kind"), kwargs=configured | place | arguments).build()
 
-    def data_for(self, module: Any, *, with_workers: bool) -> Any:
-        package, size = settings.package_of(type(module)), self.config.effective_batch_size
-        return data_module(package, self.data_container, size, with_workers=with_workers)
+    def silent_trainer(self, module: Any, keys: tuple[str, ...], hooks: dict[str, Any], **arguments: Any) -> Any:
+        """One that logs and saves nothing, and calls these callback hooks."""
+        package = settings.package_of(type(module))
+        folder = self.path_provider.run_output_path if self.path_provider else None
+        ours = {"logger": mute_logger(package, folder), "default_root_dir": folder, **SILENT, **arguments}
+        return self.own_trainer(module, keys, callbacks=[package.callbacks.LambdaCallback(**hooks)], **ours)
+
+    def data_for(self, module: Any, workers: int | None) -> Any:
+        package = settings.package_of(type(module))
+        return data_module(package, self.data_container, self.config.effective_batch_size, workers)
 
     def attach(self, model: Any) -> None:
         """Let Lightning set the module up as for the configured run, and stop it before the first batch."""
         module = model.module
+        if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+            hint = "The checks make the batches, so they need training_step(self, batch)."
+            raise ConfigError("training_step reads from the loader itself", at=_MODEL, hint=hint)
 
         def stop(*_: Any) -> None:
             raise _Attached
 
-        with quiet(), contextlib.suppress(_Attached):
-            stopper = settings.package_of(type(module)).callbacks.LambdaCallback(on_train_epoch_start=stop)
-            trainer = self.own_trainer(
-                module, settings.CONTRIBUTED + settings.RUN_LENGTH, callbacks=[stopper], **SILENT
-            )
-            trainer.fit(module, datamodule=self.data_for(module, with_workers=False))
+        with quiet(), without_checkpoints(module), contextlib.suppress(_Attached):
+            keys = settings.CONTRIBUTED + settings.RUN_LENGTH
+            own = self.silent_trainer(module, keys, {"on_train_epoch_start": stop})
+            own.fit(module, datamodule=self.data_for(module, None))
         model.to(self.device)
-        module.log = lambda name, value, *_, **__: self.logged.update({name: value})
+        for part in module.modules():
+            if isinstance(part, settings.package_of(type(module)).LightningModule):
+                part.log = lambda name, value, *_, **__: self.logged.update({name: value})
         module.trainer.training = True
         module.on_train_epoch_start()
 
     def call_step(self, module: Any, name: str, batch: Any, position: int) -> Any:
         """`training_step` or `validation_step`, with the hooks and the precision that Lightning puts around it."""
         self.logged.clear()
-        plugin, data = module.trainer.precision_plugin, module.trainer.datamodule
+        set_lightning_step(module.trainer, self.update_counter.update)
+        plugin, source = module.trainer.precision_plugin, source_of(self.data_container)
         batch = plugin.convert_input(batch)
         for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
-            is_the_datas = own_data_module(self.data_container) and not getattr(data, hook).__module__.endswith(
-                "core.hooks"
-            )
-            batch = getattr(data if is_the_datas else module, hook)(batch, 0)
-        step = getattr(module, name)
-        arguments = [batch, position] if step.__code__.co_argcount != 2 else [batch]
+            data = module.trainer.datamodule
+            batch = getattr(data if source and is_overridden(data, hook) else module, hook)(batch, 0)
+        step, arguments = getattr(module, name), [batch, position]
+        if name == "training_step":
+            module.on_train_batch_start(*arguments)
+        else:
+            arguments += [0] if len(validation_loaders(self.data_container)) > 1 else []
+            module.on_validation_batch_start(*arguments)
         with plugin.forward_context():
-            return step(*arguments)
+            return step(batch) if _takes_the_batch_alone(step) else step(*arguments)
 
     def train_step(self, batch: Any, model: Any) -> TrainerResult:
         module, position = model.module, self.update_counter.update
@@ -90,12 +112,14 @@ class LightningTrainer(PlainTrainer):
             output = self.call_step(module, "training_step", batch, position)
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if loss is None:
-                raise NoetherError("training_step returns no loss", at=("model", "kind"), hint="Return the loss.")
+                if output is not None or "return" not in inspect.getsource(module.training_step):
+                    raise NoetherError("training_step returns no loss", at=_MODEL, hint="Return the loss.")
+                loss = torch.zeros((), device=self.device)  # that is how a module skips a batch
             return to_result((loss, dict(self.logged)))
         with rehearsing(module) as passes:
             self.call_step(module, "training_step", batch, position)
         if not passes:
-            raise NoetherError("training_step never calls manual_backward", at=("model", "kind"))
+            raise NoetherError("training_step never calls manual_backward", at=_MODEL)
         names = {id(value): name for name, value in self.logged.items()}
         result = to_result({names.get(id(p.loss), f"backward_{i}"): p.loss for i, p in enumerate(passes)})
         return Rehearsal(result.total_loss, result.losses_to_log, dict(self.logged), passes=passes)
@@ -103,7 +127,8 @@ class LightningTrainer(PlainTrainer):
     def update(self, model: Any, window: Window) -> dict[str, Tensor]:
         module, ((batch, _),) = model.module, window
         if not module.automatic_optimization:
-            self.call_step(module, "training_step", batch, self.update_counter.update)
+            with holding_the_rates(module):
+                self.call_step(module, "training_step", batch, self.update_counter.update)
             return {}
         (optimizer,) = module.trainer.optimizers
         results: list[dict[str, Tensor]] = []
@@ -111,7 +136,8 @@ class LightningTrainer(PlainTrainer):
         def closure() -> Tensor:
             optimizer.zero_grad()
             result = self.train_step(batch, model)
-            module.backward(result.total_loss)
+            if result.total_loss.requires_grad:
+                module.trainer.strategy.backward(result.total_loss, optimizer)
             results.append(result.detached())
             return result.total_loss
 
@@ -122,3 +148,17 @@ class LightningTrainer(PlainTrainer):
     def run_loop(self, model: Any) -> None:
         with torch.enable_grad():
             fit(self, model.module)
+
+    @contextlib.contextmanager
+    def _prepared(self, model: Any) -> Iterator[None]:
+        """Lightning builds the optimizers, resumes and logs."""
+        if Ranks.current().size > 1:
+            hint = "For several devices, start Lightning's trainer from a script of your own."
+            raise ConfigError("a LightningModule trains here in one process only", at=("devices",), hint=hint)
+        model.initialize_weights()
+        yield
+
+
+def _takes_the_batch_alone(step: Any) -> bool:
+    parameters = list(inspect.signature(step).parameters.values())
+    return len(parameters) == 1 and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL

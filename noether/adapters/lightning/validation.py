@@ -1,10 +1,12 @@
 """`validation_step` as a callback."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from noether import tree
 from noether.adapters.lightning.data import validation_split
-from noether.adapters.loaders import NoSuchSplitError
+from noether.adapters.loaders import NoSuchSplitError, is_overridden
 from noether.core.callbacks import PeriodicDataIteratorCallback
 from noether.core.schemas.callbacks import PeriodicDataIteratorCallbackConfig
 
@@ -17,21 +19,27 @@ class ValidationStep(PeriodicDataIteratorCallback):
 
     def __init__(self, **kwargs: Any) -> None:
         split = validation_split(kwargs["data_container"].datasets)
-        if split is None or kwargs["model"].module.validation_step.__module__.endswith("core.module"):
+        if split is None or not is_overridden(kwargs["model"].module, "validation_step"):
             raise NoSuchSplitError("there is no validation_step with data to run on", at=("model", "kind"))
         super().__init__(PeriodicDataIteratorCallbackConfig(dataset_key=split, every_n_epochs=1), **kwargs)
         self._position = 0
         self._metrics: dict[str, Any] = {}
 
-    def process_data(self, batch: Any, *, trainer_model: Any) -> Any:
+    @contextlib.contextmanager
+    def _validating(self) -> Iterator[Any]:
         module = self.model.module
         module.trainer.validating = True
         try:
-            if self._position == 0:
-                module.on_validation_epoch_start()
-            returned = self.trainer.call_step(module, "validation_step", batch, self._position)
+            yield module
         finally:
             module.trainer.training = True
+
+    def process_data(self, batch: Any, *, trainer_model: Any) -> Any:
+        with self._validating() as module:
+            if self._position == 0:
+                module.on_validation_start()
+                module.on_validation_epoch_start()
+            returned = self.trainer.call_step(module, "validation_step", batch, self._position)
         self._position += 1
         self._metrics |= {name: value for name, value in self.trainer.logged.items() if hasattr(value, "compute")}
         logged = {name: value for name, value in self.trainer.logged.items() if name not in self._metrics}
@@ -42,7 +50,8 @@ class ValidationStep(PeriodicDataIteratorCallback):
     def process_results(self, results: Any, **_: Any) -> None:
         self._position = 0
         self.trainer.logged.clear()
-        self.model.module.on_validation_epoch_end()
+        with self._validating() as module:
+            module.on_validation_epoch_end()
         means = {name: values.float().mean() for name, values in (results or {}).items()}
         for name, value in (means | self._metrics | self.trainer.logged).items():
             self.writer.add_scalar(name, value.compute() if hasattr(value, "compute") else value)

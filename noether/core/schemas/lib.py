@@ -1,7 +1,6 @@
 """The base of every config class, and the lookup from a `kind` to the class that validates its section."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -57,17 +56,16 @@ def ConfiguredBy(config_class: type[BaseModel]) -> Callable[[ComponentT], Compon
 
 def _first_annotation(component: type) -> Any:
     for owner in component.__mro__:
-        constructor = vars(owner).get("__init__")
-        annotations = getattr(inspect.unwrap(constructor), "__annotations__", {}) if constructor else {}
-        for name, annotation in annotations.items():
+        constructor = inspect.unwrap(vars(owner).get("__init__", object.__init__))
+        for name, annotation in getattr(constructor, "__annotations__", {}).items():
             if name == "return":
                 continue
             if not isinstance(annotation, str):
                 return annotation
             # Only this one is evaluated: the others may name types imported under TYPE_CHECKING.
             try:
-                return eval(annotation.strip("'\""), vars(sys.modules[owner.__module__]))
-            except NameError:
+                return eval(annotation.strip("'\""), getattr(constructor, "__globals__", {}))
+            except Exception:  # plain code may annotate with anything
                 return None
     return None
 
