@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import site
 import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,14 @@ from noether.errors import KeyPath, Location, NoetherError, dotted
 
 _PACKAGES = Path(__file__).resolve().parent.parent
 _OURS = tuple(f"{_PACKAGES / name}{os.sep}" for name in ("noether", "pytest_noether"))
-_LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+_SITES = tuple(folder + os.sep for folder in (*site.getsitepackages(), site.getusersitepackages()))
+_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, *_SITES)
 _MACHINERY = tuple(
-    os.path.join(sysconfig.get_path("purelib"), name, "")  # noqa: PTH118
+    folder + name + os.sep
+    for folder in _SITES
     for name in ("torch", "pydantic", "hypothesis", "pluggy", "_pytest", "lightning", "pytorch_lightning")
 )
+_MAX_FRAMES = 6
 MAX_EVIDENCE_LINES = 16
 
 
@@ -46,7 +50,10 @@ class Diagnosis:
         file, line = self.location.file, self.location.line
         if line is None:
             return [short_path(file) + (f", at {dotted(self.key)}" if self.key else "")]
-        lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        try:
+            lines = file.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+        except OSError:  # removed since it was loaded
+            lines = []
         return [f"{short_path(file)}:{line}", *(f"    {line} | {text:.160}" for text in lines[line - 1 : line])]
 
 
@@ -60,15 +67,17 @@ def is_user_file(filename: str) -> bool:
     return not filename.startswith((*_OURS, *_LIBRARIES, "<"))
 
 
+def _is_named_library(filename: str) -> bool:
+    return filename.startswith(_SITES) and not filename.startswith((*_OURS, *_MACHINERY))
+
+
 def _frames(error: BaseException) -> list[str]:
     """The user's frames; if there are none, the last one of the library that they named."""
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    shown = [frame for frame in frames if is_user_file(frame[0].co_filename)] or [
-        frame for frame in frames if frame[0].co_filename.startswith(_LIBRARIES[1:])
-        if not frame[0].co_filename.startswith(_MACHINERY)
-    ][-1:]  # fmt: skip
+    own = [(code, line) for code, line in frames if is_user_file(code.co_filename)]
+    shown = own[-_MAX_FRAMES:] or [(code, line) for code, line in frames if _is_named_library(code.co_filename)][-1:]
     lines = []
-    for code, line in shown[-6:]:
+    for code, line in shown:
         lines.append(f"{short_path(code.co_filename)}:{line} in {code.co_name}")
         lines.append(f"    {linecache.getline(code.co_filename, line).strip()}")
     return lines
@@ -86,6 +95,13 @@ def blame(at: KeyPath, doing: str | None = None) -> Iterator[None]:
         raise
 
 
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # a broken __str__ must not hide the failure
+        return ""
+
+
 def diagnose(error: BaseException, document: Document | None = None, at: KeyPath = ()) -> Diagnosis:
     """Describe an exception. `at` is the key to blame if the exception names none."""
     at = getattr(error, "noether_at", at)
@@ -95,7 +111,7 @@ def diagnose(error: BaseException, document: Document | None = None, at: KeyPath
         summary, *details = error.message.splitlines() or [""]
         location, hint, frames = error.location, error.hint, _frames(error.__cause__ or error)
     else:
-        first, *details = str(error).strip().splitlines() or [""]
+        first, *details = _text_of(error).strip().splitlines() or [""]
         summary = f"{type(error).__name__}: {first}".removesuffix(": ")
         location, hint, frames = None, getattr(error, "noether_hint", None), _frames(error)
     if location is None and document is not None:

@@ -1,6 +1,8 @@
 """Every use of a private name of pytest or xdist. Each has a test."""
 
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import pytest
 
@@ -13,3 +15,20 @@ class GeneratedModule(pytest.Module):
 
     def _getobj(self) -> ModuleType:
         return self.generate()
+
+
+def grouping_scheduler(config: pytest.Config, log: Any, group_of: Callable[[str], str | None]) -> Any:
+    """xdist's default scheduler, except that the tests of a group go to a worker together."""
+    from xdist.scheduler import LoadScheduling
+
+    class GroupingScheduling(LoadScheduling):  # type: ignore[misc]
+        def _send_tests(self, node: Any, num: int) -> None:
+            chosen = self.pending[:num]
+            if groups := {group_of(self.collection[index]) for index in chosen} - {None}:
+                rest = self.pending[num:]
+                mates = dict.fromkeys(index for index in rest if group_of(self.collection[index]) in groups)
+                self.pending[num:] = [*mates, *(index for index in rest if index not in mates)]
+                num += len(mates)
+            super()._send_tests(node, num)
+
+    return GroupingScheduling(config, log)

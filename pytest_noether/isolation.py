@@ -64,5 +64,11 @@ def lacks_process_group(error: BaseException) -> bool:
 def start_process_group(device: str) -> Callable[[], None]:
     """A group of this one process, for code that communicates. Returns the function that ends it."""
     backend = "cpu:gloo,cuda:nccl" if device.startswith("cuda") else "gloo"
-    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
-    return torch.distributed.destroy_process_group
+    store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+    return _end_process_group
+
+
+def _end_process_group() -> None:
+    if torch.distributed.is_initialized():  # the code may have ended it
+        torch.distributed.destroy_process_group()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib.util
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -25,6 +27,7 @@ _VALUES = {
     "report": ("FILE", "write one self-contained HTML page"),
 }
 _SET = "override a config key, as in a.b=1; repeatable"
+_EXEMPTIONS = ("noether_expected_failures", "noether_skip")
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -51,9 +54,25 @@ def check_options(config: pytest.Config) -> None:
     """Refuse bad values before anything is collected. With none given, this imports nothing."""
     if any(option(config, name) for name in (*_VALUES, "set")) or any(map(config.getini, _EXEMPTIONS)):
         _check_device(read_settings(config).device)
+    if path := report_path(config):
+        require_extra("report", "jinja2", "matplotlib")
+        if path.is_dir():
+            raise pytest.UsageError(f"--noether-report takes a file, and {path} is a folder")
 
 
-_EXEMPTIONS = ("noether_expected_failures", "noether_skip")
+def report_path(config: pytest.Config) -> Path | None:
+    """From the working directory if it is given on the command line, and else from the rootdir."""
+    name = option(config, "report")
+    folder = config.invocation_params.dir if config.getoption("noether_report") else config.rootpath
+    return folder / Path(name).expanduser() if name else None
+
+
+def require_extra(name: str, *modules: str) -> None:
+    """The option and the extra that it needs have one name."""
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise pytest.UsageError(
+            f"--noether-{name} needs the `{name}` extra of pytest-noether. Run `pip install {' '.join(missing)}`."
+        )
 
 
 def read_settings(config: pytest.Config) -> Settings:
@@ -66,15 +85,15 @@ def read_settings(config: pytest.Config) -> Settings:
         return value or None
 
     seed, samples = matching("seed", r"\d+"), matching("samples", r"all|[1-9]\d*")
-    timeout = matching("timeout", r"\d+(\.\d*)?|\.\d+")
+    timeout = matching("timeout", r"\d{1,8}(\.\d*)?|\.\d+")
     is_debugging = config.getoption("usepdb", False) or config.getoption("trace", False)
     expected_failures, skip = (_exemptions(config, name) for name in _EXEMPTIONS)
     return Settings(
         device=matching("device", r"cpu|mps|cuda(:\d+)?") or "cpu",
         seed=None if seed is None else int(seed),
-        samples="all" if samples == "all" else int(samples) if samples else None,
+        samples=None if samples is None else "all" if samples == "all" else int(samples),
         overrides=(*config.getini("noether_set"), *config.getoption("noether_set")),
-        timeout=float(timeout) if timeout else 0 if is_debugging else Settings.timeout,
+        timeout=float(timeout or (0 if is_debugging else Settings.timeout)),
         report=option(config, "report") or None,
         expected_failures=expected_failures,
         skip=skip,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_noether import hookspecs, options
+from pytest_noether.reports.results import Results
 from pytest_noether.stages import STAGES
 
 if TYPE_CHECKING:
@@ -23,14 +24,32 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_options(parser)
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    from pytest_noether.reports.terminal import TerminalReport
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if not options.option(config, "watch"):
+        return None
+    from pytest_noether.watch import start_watching
 
+    return start_watching(config)
+
+
+def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "noether: a check of a development config")
     for stage in STAGES:
         config.addinivalue_line("markers", f"noether_{stage}: a check of the {stage} stage of a development config")
     options.check_options(config)
-    config.pluginmanager.register(TerminalReport(), "noether-terminal")
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Results(config), "noether-results")
+    if config.pluginmanager.has_plugin("xdist") and config.getoption("dist") != "no":
+        from pytest_noether.scheduling import Distribution
+
+        config.pluginmanager.register(Distribution(config), "noether-distribution")
+
+    def close_items() -> None:
+        if hooks := config.pluginmanager.get_plugin("noether-items"):
+            hooks.close()
+
+    config.add_cleanup(close_items)  # added now, it follows pytest's own clean-up, which is quick while frozen
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -43,9 +62,12 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
         if not looks_like_config(file_path):
             return None
-    from pytest_noether.collection import collect_config
+    from pytest_noether.collection import ConfigFile
+    from pytest_noether.items import ItemHooks
 
-    return collect_config(file_path, parent)
+    if not parent.config.pluginmanager.has_plugin("noether-items"):
+        parent.config.pluginmanager.register(ItemHooks(parent.config), "noether-items")
+    return ConfigFile.from_parent(parent, path=file_path)
 
 
 @pytest.fixture

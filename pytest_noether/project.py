@@ -10,6 +10,7 @@ import pytest
 from noether.config.document import Document
 from noether.config.loading import load
 from noether.config.scope import ImportScope
+from pytest_noether.garbage import Housekeeper
 from pytest_noether.options import read_settings
 from pytest_noether.settings import Settings
 
@@ -17,12 +18,17 @@ if TYPE_CHECKING:
     from pytest_noether.lab import Lab
 
 _SETTINGS = pytest.StashKey[Settings]()
+_HOUSEKEEPER = pytest.StashKey[Housekeeper]()
 
 
 def settings_of(config: pytest.Config) -> Settings:
     if _SETTINGS not in config.stash:
         config.stash[_SETTINGS] = read_settings(config)
     return config.stash[_SETTINGS]
+
+
+def housekeeper_of(config: pytest.Config) -> Housekeeper:
+    return config.stash.setdefault(_HOUSEKEEPER, Housekeeper())
 
 
 def plugins_for(config: pytest.Config, path: Path) -> list[Any]:
@@ -78,6 +84,8 @@ def labs(config: pytest.Config) -> Iterator[Callable[..., "Lab"]]:
             file = config.rootpath / path
             for context in (Ambience(), scope_of(config, file), containers_of(config, file)):
                 stack.enter_context(context)
-            return Lab(load_config(config, file, overrides), settings_of(config))
+            lab = Lab(load_config(config, file, overrides), settings_of(config))
+            stack.callback(lab.close)
+            return lab
 
         yield open_lab

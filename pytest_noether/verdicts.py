@@ -1,11 +1,22 @@
 """The result of one test."""
 
+import json
+import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from noether.diagnosis import Diagnosis
 from noether.errors import Location
 from pytest_noether.plan import Test
+from pytest_noether.reports.results import STAND_IN_NOTE, Record
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: object) -> str:
+    """With escapes for what would steer a terminal, or has no place in XML or UTF-8."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 @dataclass(frozen=True)
@@ -28,19 +39,24 @@ class Verdict:
     figures: dict[str, Any] = field(default_factory=dict)
     """Numbers for the HTML report, in built-in types."""
 
-    def as_record(self, test: Test, place: Location) -> dict[str, Any]:
-        """What the reports need, in built-in types alone, so that xdist can carry it."""
-        return {
-            "stage": test.check.stage,
-            "id": test.id,
-            "outcome": self.outcome,
-            "saw": self.saw,
-            "reason": self.reason,
-            "warnings": list(self.warnings),
-            "summary": self.diagnosis.summary if self.diagnosis else None,
-            "file": str(place.file),
-            "line": place.line,
-            "unmet": self.unmet,
-            "stand_in": self.stand_in,
-            "figures": self.figures,
-        }
+    @property
+    def observation(self) -> str:
+        if not self.saw:
+            return ""
+        return printable(f"{self.saw} ({STAND_IN_NOTE})" if self.stand_in else self.saw)
+
+    def as_record(self, config: Path, test: Test, place: Location) -> Record:
+        return Record(
+            config=str(config),
+            stage=test.check.stage,
+            id=test.id,
+            outcome=self.outcome,
+            saw=self.observation,
+            reason=printable(self.reason),
+            warnings=[printable(warning) for warning in self.warnings],
+            file=str(place.file),
+            line=place.line,
+            unmet=self.unmet,
+            stand_in=self.stand_in,
+            figures=json.loads(json.dumps(self.figures, default=str, skipkeys=True)),
+        )

@@ -1,0 +1,56 @@
+"""Small charts as `data:` URLs. None holds any text of the user's, which the page escapes instead."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+GREY, BLUE, AMBER = "#8d99a8", "#2f6fdb", "#c77c11"
+_STYLE = {
+    "font.size": 8,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "noether",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#c3cad4",
+    "axes.formatter.limits": (-3, 5),
+    "xtick.color": "#5b6675",
+    "ytick.color": "#5b6675",
+}
+_SPAN_FOR_LOG = 30
+
+
+@contextmanager
+def _axes(width: float, left: float) -> Iterator[Axes]:
+    with matplotlib.style.context(["default", _STYLE]):
+        axes = Figure(figsize=(width, 1.3)).add_axes((left, 0.24, 0.96 - left, 0.64))
+        axes.locator_params(nbins=4)
+        yield axes
+
+
+def _url(axes: Axes) -> str:
+    picture, figure = io.BytesIO(), axes.get_figure()
+    assert isinstance(figure, Figure)
+    figure.savefig(picture, format="svg", transparent=True, metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
+
+
+def histogram(counts: Sequence[float], edges: Sequence[float], colour: str) -> str:
+    with _axes(1.9, left=0.06) as axes:
+        axes.stairs(counts, edges, fill=True, color=colour)
+        axes.yaxis.set_visible(False)
+        axes.spines["left"].set_visible(False)
+        return _url(axes)
+
+
+def curve(values: Sequence[float], colour: str, *, may_be_log: bool = False) -> str:
+    with _axes(3.0, left=0.16) as axes:
+        axes.plot(values, color=colour, linewidth=1.3)
+        if may_be_log and 0 < _SPAN_FOR_LOG * min(values) < max(values):
+            axes.set_yscale("log")
+            axes.minorticks_off()
+        return _url(axes)
