@@ -65,7 +65,7 @@ class Document:
         target = self._root
         yield target, target
         for part in key_path:
-            node = target.child(part)
+            node = target.child(part) or (target.child("_target_") if part == "kind" else None)
             if node is None:
                 return
             target = self._targets.get(node, node)

@@ -53,9 +53,24 @@ def holding_the_rates(module: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def through_manual_backward(module: Any) -> Iterator[None]:
+    """On one device a module may call `loss.backward()` itself. Send that the way on which it is seen."""
+    if module.automatic_optimization:
+        yield
+        return
+    tensor_backward, manual_backward = Tensor.backward, module.manual_backward
+
+    def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with overridden(Tensor, "backward", tensor_backward):
+            manual_backward(loss, *args, **kwargs)
+
+    with overridden(module, "manual_backward", backward), overridden(Tensor, "backward", backward):
+        yield
+
+
+@contextlib.contextmanager
 def rehearsing(module: Any) -> Iterator[list[BackwardPass]]:
     passes: list[BackwardPass] = []
-    real_backward = Tensor.backward
 
     def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
         passes.append(current := BackwardPass(loss))
@@ -63,7 +78,7 @@ def rehearsing(module: Any) -> Iterator[list[BackwardPass]]:
             return
         trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
         held = {parameter for parameter in trainable if parameter.grad is not None and parameter.grad.any()}
-        with overridden(Tensor, "backward", real_backward), contextlib.ExitStack() as hooks:
+        with contextlib.ExitStack() as hooks:
             for parameter in trainable:
                 hooks.enter_context(parameter.register_hook(partial(_keep, current.gradients, parameter)))
             loss.backward(*args, **{**kwargs, "retain_graph": True})
@@ -77,7 +92,7 @@ def rehearsing(module: Any) -> Iterator[list[BackwardPass]]:
 
     with holding_the_rates(module), contextlib.ExitStack() as stack:
         stack.enter_context(overridden(module, "manual_backward", backward))
-        stack.enter_context(overridden(Tensor, "backward", backward))  # on one device, Lightning allows that too
+        stack.enter_context(through_manual_backward(module))
         for optimizer in module.trainer.optimizers:
             stack.enter_context(overridden(optimizer, "step", partial(step, optimizer)))
         yield passes

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from noether.adapters.lightning.quiet import mute_logger, quiet, without_checkpoints
+from noether.adapters.lightning.rehearsal import through_manual_backward
 from noether.adapters.lightning.settings import CONTRIBUTED, package_of
 from noether.adapters.recipe import Recipe
 from noether.errors import ConfigError, NoetherWarning, did_you_mean
@@ -115,7 +116,7 @@ def _resumption(source: CheckpointLocation | Path | None, own: Any) -> dict[str,
 
 def short_fit(trainer: "LightningTrainer", module: Any, **hooks: Any) -> Any:
     """The smoke run, on Lightning's own trainer with these callback hooks. Returns that trainer."""
-    with quiet(), without_checkpoints(module):
+    with quiet(), without_checkpoints(module), through_manual_backward(module):
         own = trainer.silent_trainer(
             module,
             CONTRIBUTED,

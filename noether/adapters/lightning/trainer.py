@@ -46,6 +46,7 @@ class LightningTrainer(PlainTrainer):
         self.grad_scaler = None
         self.logged: dict[str, Any] = {}
         """What the module passed to `self.log` since the last step began."""
+        self._updates_made = 0
 
     def own_trainer(self, module: Any, keys: tuple[str, ...] | None, **arguments: Any) -> Any:
         """Lightning's trainer on our device, with the config's arguments (those in `keys`, if given) and these."""
@@ -91,7 +92,7 @@ class LightningTrainer(PlainTrainer):
     def call_step(self, module: Any, name: str, batch: Any, position: int) -> Any:
         """`training_step` or `validation_step`, with the hooks and the precision that Lightning puts around it."""
         self.logged.clear()
-        set_lightning_step(module.trainer, self.update_counter.update)
+        set_lightning_step(module.trainer, max(self.update_counter.update, self._updates_made))
         plugin, source = module.trainer.precision_plugin, source_of(self.data_container)
         batch = plugin.convert_input(batch)
         for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
@@ -129,6 +130,7 @@ class LightningTrainer(PlainTrainer):
         if not module.automatic_optimization:
             with holding_the_rates(module):
                 self.call_step(module, "training_step", batch, self.update_counter.update)
+            self._updates_made += 1
             return {}
         (optimizer,) = module.trainer.optimizers
         results: list[dict[str, Tensor]] = []
@@ -143,6 +145,7 @@ class LightningTrainer(PlainTrainer):
 
         module.optimizer_step(0, self.update_counter.update, module.optimizers(), closure)
         optimizer.zero_grad()
+        self._updates_made += 1
         return results[0]
 
     def run_loop(self, model: Any) -> None:

@@ -1,0 +1,1 @@
+from tests.adapters.project import project  # noqa: F401
