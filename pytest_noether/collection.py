@@ -49,7 +49,8 @@ class ConfigFile(GeneratedModule):
 
         checks = checks_in([*BUILT_IN, *project.plugins_for(self.config, self.path)])
         values = self.loaded.values if isinstance(self.loaded, Document) else {}
-        return Plan(Outline(values, project.scope_of(self.config, self.path).roots), checks)
+        roots, settings = project.scope_of(self.config, self.path).roots, project.settings_of(self.config)
+        return Plan(Outline(values, roots, self.path, settings), checks)
 
     def generate(self) -> ModuleType:
         try:

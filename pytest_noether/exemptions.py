@@ -10,7 +10,7 @@ from pytest_noether.registry import Check
 from pytest_noether.settings import Settings
 
 KEYS = ("expected_failures", "skip")
-_NEVER_EXEMPT = ("config", "config::valid")
+_NEVER_EXEMPT = ("config", "config::valid", "config::record")
 
 
 @dataclass(frozen=True)

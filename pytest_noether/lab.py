@@ -7,11 +7,15 @@ from typing import Any, TypeVar
 import torch
 
 from noether import tree
+from noether.assembly.builder import Assembly
 from noether.config.document import Document
 from noether.core.utils.seeding import derive_seed, seeded
 from noether.development.bench import Bench
 from noether.development.rig import Rig
 from noether.errors import ConfigError
+from pytest_noether.contracts import recorded
+from pytest_noether.contracts.schema import Declared, Recorded, validated
+from pytest_noether.contracts.stand_in import StandInAssembly, real_data_behind
 from pytest_noether.guards import restart_timer
 from pytest_noether.outline import Outline
 from pytest_noether.plan import Plan
@@ -30,18 +34,59 @@ class Lab(Bench):
     def __init__(self, document: Document, settings: Settings, plan: Plan | None = None) -> None:
         super().__init__(document, settings.device)
         self.settings = settings
-        self.plan = plan or Plan(Outline(document.values), [])
+        self.plan = plan or Plan(Outline(document.values, path=document.path, settings=settings), [])
         self.outline = self.plan.outline
         self.seed = document.values.get("seed", 0)
+        self.draft: dict[str, Any] = {}
+        """What the checks have gathered for a new recorded contract."""
         self._figures: dict[str, Any] = {}
         self._handed_out: list[Rig] = []
+        self._variants: list[Lab] = []
 
-    def variant(self, document: Document) -> "Lab":
+    def variant(self, document: Document, settings: Settings | None = None) -> "Lab":
         """The lab of a changed config. It shares the data sets, unless the change touches them."""
-        other = type(self)(document, self.settings)
+        other = type(self)(document, settings or self.settings)
+        self._variants.append(other)
         if all(document.values.get(key) == self.document.values.get(key) for key in ("datasets", "datamodule", "seed")):
             other.assembly.share_data(self.assembly)
         return other
+
+    @property
+    def declared(self) -> Declared:
+        section = self.document.values.get("contract")
+        if section is None:  # spares most configs the building of its validator
+            return Declared.model_construct()
+        return self.once("declared", lambda: validated(Declared, section, ("contract",)))
+
+    @cached_property
+    def recorded(self) -> Recorded | None:
+        """The contract beside the config, unless it is about to be replaced."""
+        path = self.outline.recorded_path
+        if path is None or not self.outline.is_recorded or self.is_recording:
+            return None
+        return self.once("recorded", lambda: recorded.read(path))
+
+    @property
+    def is_recording(self) -> bool:
+        return self.outline.is_to_be_recorded and not self.stands_in
+
+    @cached_property
+    def stands_in(self) -> bool:
+        """Whether the data is generated from the recorded contract."""
+        return self.settings.stand_in and self.requirements.allows_stand_in
+
+    def standing_in(self, contract: Recorded) -> "Lab":
+        """This config over data that is generated from a contract."""
+        other = type(self)(self.document, self.settings)
+        other.stands_in, other.recorded = True, contract
+        return other
+
+    @property
+    def assembly(self) -> Assembly:
+        if not self.stands_in or (contract := self.recorded) is None:
+            return super().assembly
+        has_datamodule = self.outline.has_datamodule
+        return self.once("assembly", lambda: StandInAssembly(self.config, contract, has_datamodule=has_datamodule))
 
     def pool(self, name: str | None = None) -> Pool:
         """The samples that all checks share. They must not be changed."""
@@ -81,7 +126,7 @@ class Lab(Bench):
 
     @property
     def cost(self) -> int:
-        """The work of a forward pass, as parameters times the rows of a batch. Sizes repeat, which timings would not."""
+        """The work of a forward pass, as parameters times the rows of a batch. Unlike timings, sizes repeat."""
 
         def rows(tensor: torch.Tensor) -> int:
             return tensor.numel() // (max(tensor.shape[-1], 1) if tensor.is_floating_point() and tensor.ndim else 1)
@@ -115,11 +160,11 @@ class Lab(Bench):
 
     @cached_property
     def requirements(self) -> Requirements:
-        return Requirements(self.document, self.settings.device)
+        return Requirements(self.document, self.settings, is_recorded=self.outline.is_recorded)
 
     def unmet_requirement_behind(self, error: BaseException) -> str | None:
         try:
-            return self.requirements.explains(error)
+            return (real_data_behind(error) if self.stands_in else None) or self.requirements.explains(error)
         except ConfigError:
             return None
 
@@ -135,6 +180,8 @@ class Lab(Bench):
     def close(self) -> None:
         super().close()
         self._handed_out.clear()
+        while self._variants:
+            self._variants.pop().close()
 
 
 def awaken(rig: Rig) -> Rig:

@@ -10,6 +10,7 @@ from typing import Any
 from noether.config.ancestry import external_bases
 from noether.config.kinds import kind_key
 from noether.errors import KeyPath
+from pytest_noether.settings import Settings
 
 _HELD_BACK = re.compile(r"val|test|dev|hold|held")
 
@@ -22,7 +23,7 @@ class Subject:
     at: KeyPath = ()
     dataset: str = ""
     key: Any = None
-    """The normalizer's key, or the callback's position."""
+    """The normalizer's key, or the position of a callback or a symmetry."""
 
 
 Subjects = Callable[["Outline"], Iterable[Subject]]
@@ -41,9 +42,25 @@ def _holds(value: Any, key: str) -> bool:
     return any((name == key and item is not None) or _holds(item, key) for name, item in _mapping(value).items())
 
 
+def numbered(names: list[str]) -> list[str]:
+    """The names, with `-1`, `-2` and so on after those that repeat."""
+    return [
+        name if names.count(name) == 1 else f"{name}-{names[: at + 1].count(name)}" for at, name in enumerate(names)
+    ]
+
+
 class Outline:
-    def __init__(self, values: dict[str, Any], roots: Sequence[Path] = ()) -> None:
+    def __init__(
+        self,
+        values: dict[str, Any],
+        roots: Sequence[Path] = (),
+        path: Path | None = None,
+        settings: Settings | None = None,
+    ) -> None:
         self.values, self._roots = values, roots
+        self.recorded_path = path.with_suffix(".contract.yaml") if path else None
+        self.is_to_be_recorded = path is not None and settings is not None and settings.record
+        self.is_recorded = self.recorded_path is not None and self.recorded_path.exists()
         self.has_datamodule = "datamodule" in values
         sections = {"train": {}, "val": {}} if self.has_datamodule else _mapping(values.get("datasets"))
         self.datasets = {str(name): _mapping(section) for name, section in sections.items()}
@@ -52,6 +69,19 @@ class Outline:
 
     def dataset_key(self, name: str, *keys: str) -> KeyPath:
         return ("datamodule",) if self.has_datamodule else ("datasets", name, *keys)
+
+    def has_batches(self, name: str) -> bool:
+        return self.has_model or self.has_datamodule or self.datasets[name].get("pipeline") is not None
+
+    def declared(self, *keys: str) -> Any:
+        """A part of `contract:` as it is written, or `None`."""
+        value = self.values.get("contract")
+        for key in keys:
+            value = next((each for name, each in _mapping(value).items() if str(name) == key), None)
+        return value
+
+    def has_contract(self, *keys: str) -> bool:
+        return self.is_recorded or self.is_to_be_recorded or self.declared(*keys) is not None
 
     def same_code(self, one: str, other: str) -> bool:
         return self.has_datamodule or _kind(self.datasets.get(one)) == _kind(self.datasets.get(other))
@@ -68,6 +98,9 @@ class Outline:
     def callbacks(self) -> list[dict[str, Any]]:
         callbacks = _mapping(self.values.get("trainer")).get("callbacks")
         return [_mapping(callback) for callback in callbacks] if isinstance(callbacks, list) else []
+
+    def is_built_in(self, callback: int | None) -> bool:
+        return callback is not None and _kind(self.callbacks[callback]).startswith("noether.")
 
     @cached_property
     def _model_libraries(self) -> set[str] | None:
@@ -105,9 +138,8 @@ def each_dataset(outline: Outline) -> Iterator[Subject]:
 
 
 def each_pipeline(outline: Outline) -> Iterator[Subject]:
-    for name, section in outline.datasets.items():
-        if outline.has_model or outline.has_datamodule or section.get("pipeline") is not None:
-            yield Subject(name, outline.dataset_key(name, "pipeline", "kind"), name)
+    for name in filter(outline.has_batches, outline.datasets):
+        yield Subject(name, outline.dataset_key(name, "pipeline", "kind"), name)
 
 
 def each_normalizer(outline: Outline) -> Iterator[Subject]:
@@ -123,17 +155,14 @@ def each_callback(outline: Outline) -> Iterator[Subject]:
         return
     callbacks = outline.callbacks if outline.has_model else []
     names = [str(each.get("id") or each.get("name") or _kind(each).rpartition(".")[2]) for each in callbacks]
-    for position, (name, callback) in enumerate(zip(names, callbacks, strict=True)):
-        unique = name if names.count(name) == 1 else f"{name}-{names[: position + 1].count(name)}"
-        yield Subject(
-            unique, ("trainer", "callbacks", position, "kind"), str(callback.get("dataset_key", "")), position
-        )
+    for position, (name, callback) in enumerate(zip(numbered(names), callbacks, strict=True)):
+        yield Subject(name, ("trainer", "callbacks", position, "kind"), str(callback.get("dataset_key", "")), position)
 
 
 def each_evaluating_callback(outline: Outline) -> Iterator[Subject]:
     """All but the built-in callbacks that read no data."""
     for subject in each_callback(outline):
-        if subject.dataset or not _kind(outline.callbacks[subject.key]).startswith("noether."):
+        if subject.dataset or not outline.is_built_in(subject.key):
             yield subject
 
 

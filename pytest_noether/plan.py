@@ -65,11 +65,8 @@ class Plan:
     def _concerns(self, other: Test, test: Test) -> bool:
         if other.check.stage == test.check.stage and other.subject.key not in (None, test.subject.key):
             return False
-        return test.check.stage == "smoke" or other.subject.dataset in (
-            "",
-            self.outline.training_set,
-            test.subject.dataset,
-        )
+        datasets = ("", self.outline.training_set, test.subject.dataset)
+        return test.check.stage == "smoke" or other.subject.dataset in datasets
 
     def training_twin(self, test: Test) -> Test | None:
         """The same check on the training split, if the same code is behind both: then they fail for one cause."""

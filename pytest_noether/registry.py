@@ -12,16 +12,14 @@ from pytest_noether.stages import STAGES
 @dataclass(frozen=True)
 class Check:
     stage: str
+    name: str
     function: Callable[..., str | None]
     per: Subjects | None
     when: Callable[[Outline], bool] | None
     after: tuple[str, ...]
     gate: bool
     real_data: bool
-
-    @property
-    def name(self) -> str:
-        return self.function.__name__
+    concludes: bool
 
     @property
     def id(self) -> str:
@@ -31,24 +29,30 @@ class Check:
 def check(
     stage: str,
     *,
+    name: str | None = None,
     per: Subjects | None = None,
     when: Callable[[Outline], bool] | None = None,
     after: Iterable[str] = (),
     gate: bool = False,
     real_data: bool = False,
+    concludes: bool = False,
 ) -> Callable[[Callable[..., str | None]], Check]:
     """Make a check of `function(lab)`, or with `per` of `function(lab, subject)` for each subject.
 
     It raises `Violation` or `NotApplicable`, or passes and may return a line that says what it saw.
 
+    - `name` is the function's by default.
     - `when` limits it to some configs.
     - `after` names checks whose failure would also trip this one, which then skips.
     - A `gate` comes before the later checks of its stage, and before all stages that build on it.
     - `real_data` says that its verdict means nothing on generated batches.
+    - One that `concludes` runs only once all other tests of the config have run and none has failed.
     """
     if stage not in STAGES:
         raise ValueError(f"there is no stage {stage!r}. {did_you_mean(stage, STAGES)}")
-    return lambda function: Check(stage, function, per, when, tuple(after), gate, real_data)
+    return lambda function: Check(
+        stage, name or function.__name__, function, per, when, tuple(after), gate, real_data, concludes
+    )
 
 
 def checks_in(namespaces: Iterable[Any]) -> list[Check]:

@@ -2,54 +2,75 @@
 
 import importlib.metadata
 import importlib.util
+import os
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field
 
-from noether.assembly.validation import explain
 from noether.config.document import Document
 from noether.core.schemas.lib import StrictConfig
 from noether.errors import ConfigError
+from pytest_noether.contracts.schema import validated
+from pytest_noether.settings import Settings
 from pytest_noether.stages import MODEL_STAGES
 
 
 class _Requires(StrictConfig):
-    paths: list[Path] = []
-    packages: list[str] = []
+    paths: list[Path] = Field(default_factory=list)
+    packages: list[str] = Field(default_factory=list)
     cuda: bool = False
 
 
 class Requirements:
-    def __init__(self, document: Document, device: str) -> None:
-        section = document.values.get("requires") or {}
-        try:
-            wanted = _Requires.model_validate(section)
-        except ValidationError as invalid:
-            raise explain(invalid, section, ("requires",)) from None
+    def __init__(self, document: Document, settings: Settings, *, is_recorded: bool) -> None:
+        section = document.values.get("requires")
+        wanted = _Requires.model_construct() if section is None else validated(_Requires, section, ("requires",))
         folders = [Path.cwd(), *([document.path.parent] if document.path else [])]
-        self.missing_paths = [p for p in wanted.paths if not any((f / p.expanduser()).exists() for f in folders)]
+        self.missing_paths = [path for path in wanted.paths if not any(_exists(f / path.expanduser()) for f in folders)]
         self.missing_packages = [name for name in wanted.packages if not _is_installed(name)]
-        self._needs_cuda, self._has_cuda = wanted.cuda, device.startswith("cuda")
+        self.rules_out_the_cpu = wanted.cuda
+        self.allows_stand_in = settings.stand_in and is_recorded and bool(self.missing_paths)
+        self._settings, self._has_model = settings, document.values.get("model") is not None
 
     def unmet_for(self, stage: str) -> str | None:
         """Why a stage cannot be tried here."""
-        if self.missing_paths and stage != "config":
-            return f"requires the path {self.missing_paths[0]}, which does not exist"
-        if self._needs_cuda and stage in MODEL_STAGES and not self._has_cuda:
+        if stage == "config":
+            return None
+        if self.missing_paths and not (self.allows_stand_in and stage in MODEL_STAGES):
+            lacks_contract = self._settings.stand_in and not self.allows_stand_in
+            advice = "; a stand-in needs a contract, which --noether-record writes where the data is"
+            return self.without_data + (advice if lacks_contract else "")
+        if self.rules_out_the_cpu and stage in MODEL_STAGES and not self._settings.device.startswith("cuda"):
             return "requires CUDA, and the run has no --noether-device=cuda"
+        # The last stages need all that the config needs. The others, and a stand-in, show it by importing it.
+        if self.missing_packages and not self.allows_stand_in and (stage in MODEL_STAGES or not self._has_model):
+            return self._without_package
         return None
 
     @property
-    def rules_out_the_cpu(self) -> bool:
-        return self._needs_cuda
+    def without_data(self) -> str:
+        return f"requires the path {self.missing_paths[0]}, which does not exist"
+
+    @property
+    def _without_package(self) -> str:
+        return f"requires the package {self.missing_packages[0]}, which is not installed"
 
     def explains(self, error: BaseException) -> str | None:
-        """Which stages need a package shows only when they import it."""
-        failed_import = isinstance(error, ImportError) or isinstance(error.__cause__, ImportError)
-        failed_import |= isinstance(error, ConfigError) and "there is no module" in error.message
-        if self.missing_packages and failed_import:
-            return f"requires the package {self.missing_packages[0]}, which is not installed"
+        """The unmet requirement that an error comes from, if any."""
+        errors = (error, error.__cause__)
+        is_import = any(isinstance(each, ImportError) for each in errors)
+        is_unknown_kind = isinstance(error, ConfigError) and "there is no module" in error.message
+        if self.missing_packages and (is_import or is_unknown_kind):
+            return self._without_package
+        texts = [str(each) for each in errors if isinstance(each, OSError)]
+        if any(str(path.expanduser()) in text for path in self.missing_paths for text in texts):
+            return self.without_data
         return None
+
+
+def _exists(path: Path) -> bool:
+    """A place that this user may not enter is as good as missing."""
+    return os.access(path, os.F_OK)
 
 
 def _is_installed(name: str) -> bool:

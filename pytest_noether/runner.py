@@ -16,6 +16,7 @@ from noether.config.scope import ImportScope
 from noether.core.utils.seeding import derive_seed, seeded
 from noether.diagnosis import diagnose
 from noether.errors import ConfigError, NoetherWarning
+from pytest_noether.contracts.stand_in import NeedsRealData
 from pytest_noether.exemptions import Exemption, exemption_for
 from pytest_noether.findings import NotApplicable, Violation
 from pytest_noether.guards import guarded
@@ -23,6 +24,7 @@ from pytest_noether.isolation import Ambience, lacks_process_group, start_proces
 from pytest_noether.lab import Lab
 from pytest_noether.plan import Plan, Test
 from pytest_noether.settings import Settings
+from pytest_noether.stages import MODEL_STAGES
 from pytest_noether.verdicts import Verdict
 
 
@@ -39,8 +41,10 @@ class Runner:
         self._loaded, self._scope, self._selected = loaded, scope, selected
         self.lab = Lab(loaded, settings, plan) if isinstance(loaded, Document) else None
         self._ambience, self._cleanup = Ambience(), contextlib.ExitStack()
+        self._tests = [test for test in plan.tests if test.check.stage != "smoke" or settings.train_smoke]
         self._results: dict[Test, Verdict] = {}
         self._reporters: dict[Test, Test] = {}
+        self._unmet_reporters: dict[str, Test] = {}
         self._warned: set[str] = set()
 
     def close(self) -> None:
@@ -51,10 +55,26 @@ class Runner:
             self.lab.close()
 
     def verdict(self, test: Test) -> Verdict:
-        """The result to report, with exemptions and strictness applied."""
+        """The result to report."""
+        verdict = self._reported(test)
+        # A selection must not drop a concluding test, such as the recording, so the last selected one carries it.
+        for left_out in (other for other in self._tests if other.check.concludes and other not in self._selected):
+            if test is [other for other in self._tests if other in self._selected][-1]:
+                carried = self._reported(left_out)
+                if carried.outcome == "failed" and verdict.outcome != "failed":
+                    return carried
+                verdict = replace(verdict, warnings=verdict.warnings + carried.warnings)
+        return verdict
+
+    def _reported(self, test: Test) -> Verdict:
+        judged = self._judged(test)
+        return (judged.cause and self._in_place_of(judged.cause, test)) or judged
+
+    def _judged(self, test: Test) -> Verdict:
+        """The result with exemptions and strictness applied."""
         result = self.result(test)
         if result.cause is not None:
-            return self._in_place_of(result.cause, test) or result
+            return result
         if expected := self._exemption(test, "expected_failures"):
             if result.outcome == "failed" or result.warnings:
                 return replace(result, outcome="xfailed", reason=expected.reason, warnings=(), error=None)
@@ -64,8 +84,9 @@ class Runner:
         if self.settings.strict and result.outcome != "failed":
             if result.warnings:
                 first, *others = result.warnings
-                return self._failed(test, Violation(first, found=others, hint="--noether-strict fails on warnings."))
-            if result.unmet and self._reporters.setdefault(self.plan.tests[0], test) is test:
+                doubt = Violation(first, found=others, hint="--noether-strict fails on warnings.")
+                return replace(self._failed(test, doubt), stand_in=result.stand_in)
+            if result.unmet and result.unavailable and self._unmet_reporters.setdefault(result.reason, test) is test:
                 hint = "--noether-strict fails on unmet requirements."
                 return self._failed(test, Violation(f"the config {result.reason}", at=("requires",), hint=hint))
         return result
@@ -79,10 +100,12 @@ class Runner:
     def _decide(self, test: Test) -> Verdict:
         if skipped := self._exemption(test, "skip"):
             return Verdict("skipped", reason=skipped.reason)
+        if test.check.concludes and (obstacle := self._obstacle_to(test)):
+            return obstacle
         for other in self.plan.prerequisites(test):
             before = self.result(other)
             if before.cause is not None or (before.unavailable and not _is_optional(other, test)):
-                return replace(before, warnings=(), saw=None, figures={})
+                return replace(before, warnings=(), saw=None, figures={}, stand_in=False)
             if self._blocks(other):
                 return _skipped_for(other)
         result = self._execute(test)
@@ -96,6 +119,17 @@ class Runner:
                 return Verdict("skipped", reason=f"fails as {twin.id} does", cause=twin)
         return result
 
+    def _obstacle_to(self, test: Test) -> Verdict | None:
+        """Why a concluding test does not run: another test fails, or could not run on this machine."""
+        others = {other: self._judged(other) for other in self._tests if not other.check.concludes}
+        if failed := next((other for other, found in others.items() if found.outcome == "failed"), None):
+            skipped = _skipped_for(failed)
+        elif unmet := next((found.reason for found in others.values() if found.unmet), None):
+            skipped = Verdict("skipped", reason=unmet, unmet=True)
+        else:
+            return None
+        return replace(skipped, warnings=(f"{test.id} did not run: it {skipped.reason}",))
+
     def _blocks(self, test: Test) -> bool:
         return self.result(test).outcome == "failed" and self._exemption(test, "expected_failures") is None
 
@@ -103,18 +137,28 @@ class Runner:
         if self.lab is None:
             assert isinstance(self._loaded, ConfigError)
             return self._failed(test, self._loaded)
-        if test.check.stage != "config" and (unmet := self.lab.requirements.unmet_for(test.check.stage)):
+        if test.check.stage == "config":  # the first of them finds out whether `requires` is well-formed
+            return self._watched(test, self.lab)
+        requirements, stands_in = self.lab.requirements, self.lab.stands_in
+        if stands_in and (test.check.real_data or test.check.stage not in MODEL_STAGES):
+            return Verdict("skipped", reason=requirements.without_data, unmet=True)
+        if unmet := requirements.unmet_for(test.check.stage):
             return Verdict("skipped", reason=unmet, unavailable=True, unmet=True)
+        result = self._watched(test, self.lab)
+        return replace(result, stand_in=stands_in and result.outcome != "skipped")
+
+    def _watched(self, test: Test, lab: Lab) -> Verdict:
+        """The check's result with its doubts. Each warning is shown once for a config."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", NoetherWarning)
-            result = self._call(test, self.lab)
+            result = self._call(test, lab)
         doubts = dict.fromkeys(str(each.message) for each in caught if issubclass(each.category, NoetherWarning))
         for text, each in {str(each.message): each for each in caught}.items():
             if text not in doubts and text not in self._warned:
                 warnings.showwarning(each.message, each.category, each.filename, each.lineno)
         fresh = tuple(doubt for doubt in doubts if doubt not in self._warned)
         self._warned.update(str(each.message) for each in caught)
-        return replace(result, warnings=fresh, figures=self.lab.take_figures())
+        return replace(result, warnings=fresh, figures=lab.take_figures())
 
     def _call(self, test: Test, lab: Lab) -> Verdict:
         arguments = (lab, test.subject) if test.check.per else (lab,)
@@ -122,7 +166,8 @@ class Runner:
             with self._scope, self._ambience, seeded(derive_seed(lab.seed, test.id)), guarded(self.settings.timeout):
                 return Verdict("passed", saw=test.check.function(*arguments))
         except NotApplicable as undecided:
-            return Verdict("skipped", reason=str(undecided))
+            lacks_data = isinstance(undecided, NeedsRealData)
+            return Verdict("skipped", reason=str(undecided), unavailable=lacks_data, unmet=lacks_data)
         except bdb.BdbQuit:
             raise
         except Exception as error:
@@ -145,9 +190,10 @@ class Runner:
 
     def _in_place_of(self, cause: Test, test: Test) -> Verdict | None:
         """A failure must not go unseen because the check that owns it was deselected."""
-        if cause in self._selected or not self._blocks(cause) or self._reporters.setdefault(cause, test) is not test:
+        if cause in self._selected or (found := self._judged(cause)).outcome != "failed":
             return None
-        found = self.result(cause)
+        if self._reporters.setdefault(cause, test) is not test:
+            return None
         assert found.diagnosis is not None
         evidence = [*found.diagnosis.evidence, f"(found by {cause.id}, which this check needs)"]
         return replace(found, diagnosis=replace(found.diagnosis, evidence=evidence), warnings=())
@@ -159,13 +205,12 @@ class Runner:
         """An exemption of several tests is needed while one of them fails. If stale, it fails the first selected."""
         if expected.at is None:
             return False
-        covered = [other for other in self.plan.tests if self._exemption(other, "expected_failures") == expected]
-        covered = [other for other in covered if other.check.stage != "smoke" or self.settings.train_smoke]
+        covered = [other for other in self._tests if self._exemption(other, "expected_failures") == expected]
         results = [self.result(other) for other in covered]
-        if any(r.outcome == "failed" or r.warnings or r.cause or r.unavailable for r in results):
+        if any(r.outcome == "failed" or r.warnings or r.cause or r.unavailable or r.stand_in for r in results):
             return False
-        passing = [t for t, r in zip(covered, results, strict=True) if r.outcome == "passed" and t in self._selected]
-        return passing[:1] == [test]
+        passing = [other for other, found in zip(covered, results, strict=True) if found.outcome == "passed"]
+        return ([other for other in passing if other in self._selected] or passing)[:1] == [test]
 
 
 def _is_optional(other: Test, test: Test) -> bool:

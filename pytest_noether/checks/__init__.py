@@ -3,9 +3,12 @@
 from pytest_noether.checks import (
     callback,
     config,
+    contract,
+    contract_file,
     dataset,
     dataset_reads,
     dataset_splits,
+    export,
     loss_operations,
     loss_targets,
     model,
@@ -19,6 +22,7 @@ from pytest_noether.checks import (
     schedule,
     sequences,
     smoke,
+    symmetry,
     trainer,
 )
 
@@ -42,4 +46,8 @@ BUILT_IN = (
     schedule,
     callback,
     smoke,
+    contract_file,
+    contract,
+    symmetry,
+    export,
 )

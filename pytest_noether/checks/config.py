@@ -2,6 +2,7 @@
 
 from noether.assembly.validation import validate
 from noether.errors import ConfigError
+from pytest_noether.contracts.declared import check_names
 from pytest_noether.exemptions import check_config_exemptions
 from pytest_noether.lab import Lab
 from pytest_noether.registry import check
@@ -17,6 +18,7 @@ def valid(lab: Lab) -> str:
     lab.requirements  # noqa: B018  reading them validates them
     check_config_exemptions(lab.document.values, lab.plan)
     config = lab.config
+    check_names(lab)
     if config.smoke is not None:
         if not isinstance(config.smoke, dict):
             raise ConfigError("smoke must map dotted keys to values", at=("smoke",), hint="`model.depth: 2`")

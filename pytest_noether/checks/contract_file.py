@@ -1,0 +1,69 @@
+"""The recorded file as a whole: that it can be read, and writing it."""
+
+import contextlib
+
+from noether.diagnosis import short_path
+from noether.errors import ConfigError
+from pytest_noether.contracts import recorded as files
+from pytest_noether.contracts.schema import Recorded, validated
+from pytest_noether.contracts.sections import NOTHING, reference, require_no_drift
+from pytest_noether.contracts.stand_in import NeedsRealData
+from pytest_noether.lab import Lab
+from pytest_noether.outline import each_callback
+from pytest_noether.probes.gradients import gradient_trial
+from pytest_noether.registry import check
+
+
+@check("config", when=lambda outline: outline.is_recorded)
+def recorded(lab: Lab) -> str:
+    """The recorded contract has a known format, and the config still has all that it speaks of.
+
+    Typical cause: a merge conflict; a file from a newer release; a data set or a callback that was removed.
+    Cannot see: a recorded file whose config is gone.
+    """
+    path, outline = lab.outline.recorded_path, lab.outline
+    assert path is not None
+    if lab.recorded is None:
+        try:
+            files.read(path)
+        except files.NewerFormatError:
+            raise
+        except ConfigError:
+            return "it is damaged, and is being replaced"
+        return "it is being recorded"
+    before, callbacks = lab.recorded, {subject.name for subject in each_callback(outline)}
+    gone = [f"datasets.{name}" for name in before.datasets if name not in outline.datasets]
+    batched = [name for name, dataset in before.datasets.items() if dataset.batch and name in outline.datasets]
+    gone += [f"datasets.{name}.batch" for name in batched if not outline.has_batches(name)]
+    gone += [f"callbacks.{name}" for name in before.callbacks if name not in callbacks]
+    gone += ["output"] if before.output and not outline.has_model else []
+    gone += ["losses"] if before.losses and not outline.has("trainer") else []
+    require_no_drift(lab, [(key, "present", NOTHING) for key in gone])
+    return f"format version {before.version}"
+
+
+@check("config", when=lambda outline: outline.is_to_be_recorded, concludes=True)
+def record(lab: Lab) -> str:
+    """With `--noether-record`, the contract is written beside the config, once no other check of it fails.
+
+    Typical cause: a folder that cannot be written to.
+    Cannot see: the parts of a config whose checks are skipped, which are left out.
+    """
+    path = lab.outline.recorded_path
+    assert path is not None
+    if "stand_in" in lab.draft and "losses" in lab.draft and (fault := _stand_in_fault(lab)):
+        lab.draft["stand_in"] = {name: {"unavailable": fault} for name in lab.draft["stand_in"]}
+    return f"{short_path(path)} is {'written' if files.write(path, lab.draft) else 'unchanged'}"
+
+
+def _stand_in_fault(lab: Lab) -> str | None:
+    """The code is known to work now, so a failure on generated batches would later be a false alarm."""
+    draft = validated(Recorded, {"version": files.VERSION, **lab.draft})
+    with contextlib.closing(reference(lab).standing_in(draft)) as rehearsal:
+        try:
+            trial = gradient_trial(rehearsal)
+        except NeedsRealData:
+            return None  # it will say so itself
+        except Exception as error:
+            return f"generated batches make the training step raise {type(error).__name__}"
+    return "generated batches give no finite loss or gradient" if trial.bad_losses or trial.bad_gradients else None

@@ -1,0 +1,1 @@
+"""Declared and recorded contracts, the batches generated from them, and symmetries."""

@@ -1,0 +1,89 @@
+"""What the code of a config really gives: samples, batches, outputs, weights and callback results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from noether import tree
+from pytest_noether.contracts.shapes import Shape, shape_of
+from pytest_noether.lab import Lab, awaken
+from pytest_noether.outline import Subject
+from pytest_noether.probes.callbacks import Driver
+from pytest_noether.probes.pool import Pool
+
+
+@dataclass(frozen=True)
+class Observation:
+    label: str
+    value: Any
+    count: int | None = None
+    """The number of samples behind it, if it has to do with a batch."""
+    source: "Observation | None" = None
+    """The batch that it was computed from."""
+
+    @cached_property
+    def leaves(self) -> dict[str, Any]:
+        return tree.leaves(self.value)
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: shape_of(leaf) for name, leaf in self.leaves.items()}
+
+
+def samples(lab: Lab, name: str) -> list[Observation]:
+    pool = lab.pool(name)
+    return [Observation(pool.describe([position]), sample) for position, sample in enumerate(pool.samples)]
+
+
+def batch_at(lab: Lab, name: str, positions: Sequence[int]) -> Observation:
+    label = f"the batch of {lab.pool(name).describe(positions)}"
+    return Observation(label, lab.batch_of(name, positions), len(positions))
+
+
+def by_size(pool: Pool) -> list[int]:
+    """The positions of a pool, from the smallest sample to the largest."""
+    return sorted(range(len(pool)), key=lambda position: sum(map(Tensor.numel, pool.fields[position].values())))
+
+
+def _varied(pool: Pool, size: int, observe: Callable[[Sequence[int]], Observation]) -> list[Observation]:
+    """The first batch, then the largest samples, then the smallest in a batch of another size."""
+    order = by_size(pool) * max(size, 3)
+    found = [observe(range(size)), observe(order[-size:])]
+    try:
+        return [*found, observe(order[: size - 1 if size > 2 else size + 1])]
+    except Exception:  # code that takes one size only has its own check, and may be exempt from it
+        return found
+
+
+def batches(lab: Lab, name: str) -> list[Observation]:
+    pool, size = lab.pool(name), lab.batch_size
+    found = _varied(pool, size, lambda positions: batch_at(lab, name, positions))
+    return found + [batch_at(lab, name, range(start, start + size)) for start in range(size, len(pool), size)]
+
+
+def outputs(lab: Lab) -> list[Observation]:
+    def observe(positions: Sequence[int]) -> Observation:
+        batch = batch_at(lab, lab.training_set, positions)
+        return Observation(batch.label, lab.specimen.evaluate(batch.value), batch.count, batch)
+
+    return _varied(lab.pool(), lab.batch_size, observe)
+
+
+def parameters(lab: Lab) -> list[Observation]:
+    """The tensors that a checkpoint holds, buffers among them."""
+    state = lab.specimen.model.state_dict()
+    return [Observation("the state_dict", {name: each for name, each in state.items() if isinstance(each, Tensor)})]
+
+
+def callback_results(lab: Lab, subject: Subject) -> list[Observation]:
+    driver = Driver(lab, subject, awaken(lab.rig()))
+
+    def observe(positions: Sequence[int]) -> Observation:
+        batch = batch_at(lab, driver.pool.name, positions)
+        (result,) = driver.process_batches([(batch.value, len(positions))])
+        return Observation(batch.label, result, batch.count, batch)
+
+    return _varied(driver.pool, driver.size, observe)

@@ -1,0 +1,177 @@
+"""What a contract may hold. A config's `contract:` and a recorded file share the first part."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    ValidationError,
+    model_validator,
+)
+
+from noether import tree
+from noether.assembly.validation import explain
+from noether.core.schemas.lib import StrictConfig
+from noether.errors import ConfigError, KeyPath, did_you_mean
+from pytest_noether.contracts.shapes import ANY, Shape, parse
+
+TOP = "."
+"""The path of the outermost container of a batch."""
+SectionT = TypeVar("SectionT", bound=StrictConfig)
+
+
+def _position_as_name(name: Any) -> Any:
+    return str(name) if type(name) is int else name
+
+
+def _shape(text: Any) -> Shape:
+    if not isinstance(text, str):
+        raise ConfigError(f"a shape is text, not {text!r}", hint='Put it in quotes, as in "float32[batch, 3]".')
+    return parse(text)
+
+
+def _one_of(*options: str) -> BeforeValidator:
+    def choose(value: Any) -> Any:
+        if value not in options:
+            raise ConfigError(f"there is no kind {value!r}", hint=did_you_mean(value, options))
+        return value
+
+    return BeforeValidator(choose)
+
+
+Name = Annotated[str, BeforeValidator(_position_as_name)]
+
+
+class Entry(StrictConfig):
+    """One field. Written as text, it is the shape alone."""
+
+    shape: Annotated[Shape, PlainValidator(_shape)] = Shape(ANY)
+    range: tuple[float | None, float | None] | None = None
+    mean: float | list[float] | None = None
+    """Of all values, or one for each entry of the last axis."""
+    tolerance: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _check_numbers(self) -> Self:
+        low, high = self.range or (None, None)
+        if low is not None and high is not None and low > high:
+            raise ConfigError(f"the range from {low:g} to {high:g} is empty", at=("range",))
+        if self.tolerance is not None and self.mean is None:
+            raise ConfigError("a tolerance needs a mean", at=("tolerance",))
+        return self
+
+
+Fields = Annotated[
+    dict[Name, Annotated[Entry, BeforeValidator(lambda each: each if isinstance(each, dict) else {"shape": each})]],
+    BeforeValidator(lambda fields: {tree.ROOT: fields} if isinstance(fields, str) else fields),
+]
+
+
+def shapes_in(entries: Mapping[str, Entry]) -> dict[str, Shape]:
+    return {key: entry.shape for key, entry in entries.items()}
+
+
+class DatasetContract(StrictConfig):
+    length: NonNegativeInt | None = None
+    sample: Fields = Field(default_factory=dict)
+    batch: Fields = Field(default_factory=dict)
+
+
+class Contract(StrictConfig):
+    datasets: dict[Name, DatasetContract] = Field(default_factory=dict)
+    output: Fields = Field(default_factory=dict)
+    parameters: Fields = Field(default_factory=dict)
+    losses: list[Name] | None = None
+    callbacks: dict[Name, Fields] = Field(default_factory=dict)
+
+    def dataset(self, name: str) -> DatasetContract:
+        return self.datasets.get(name) or DatasetContract()
+
+
+class Symmetry(StrictConfig):
+    kind: Annotated[str, _one_of("permutation", "rotation", "translation", "causal")]
+    inputs: list[Name] = Field(min_length=1)
+    dim: int | None = None
+    invariant: list[Name] = Field(default_factory=list)
+    equivariant: list[Name] = Field(default_factory=list)
+    outputs: list[Name] = Field(default_factory=list)
+    tolerance: PositiveFloat | None = None
+
+    @property
+    def axis(self) -> int:
+        if self.dim is not None:
+            return self.dim
+        return -1 if self.kind in ("rotation", "translation") else 1
+
+    @model_validator(mode="after")
+    def _check_outputs(self) -> Self:
+        keys = ("outputs",) if self.kind == "causal" else ("invariant", "equivariant")
+        wanted = " or ".join(f"`{key}`" for key in keys)
+        for key in ("outputs", "invariant", "equivariant"):
+            if key not in keys and getattr(self, key):
+                raise ConfigError(f"a {self.kind} symmetry has no `{key}`", at=(key,), hint=f"Use {wanted}.")
+        if not any(getattr(self, key) for key in keys):
+            raise ConfigError(f"the {self.kind} symmetry names no output", hint=f"Add {wanted}.")
+        if both := sorted(set(self.invariant) & set(self.equivariant)):
+            raise ConfigError(f"{both[0]!r} cannot be both invariant and equivariant", at=("equivariant",))
+        return self
+
+
+class Declared(Contract):
+    symmetries: list[Symmetry] = Field(default_factory=list)
+    exports: list[Annotated[str, _one_of("torchscript", "export", "compile")]] = Field(default_factory=list)
+
+
+class FieldRecipe(StrictConfig):
+    """How to make up one field of a batch. The keys that hold text name a dimension."""
+
+    range: tuple[int, int] | None = None
+    mean: float = 0
+    scale: NonNegativeFloat = 1
+    limits: tuple[float | None, float | None] = (None, None)
+    rows: Literal["one_hot", "distribution", "ones_first", "zeros_first"] | None = None
+    index: str | None = None
+    """Its values are positions along this dimension."""
+    size_of: str | None = None
+    boundaries: str | None = None
+    """It holds 0, then where each sample ends along this dimension."""
+    offset: str | None = None
+    """A sample's values are raised by the size of this dimension in the samples before it."""
+    padding: int | float = 0
+    left: bool = False
+    requires_grad: bool = False
+
+
+class ContainerRecipe(StrictConfig):
+    type: str
+    keys: list[int | str]
+
+
+class BatchRecipe(StrictConfig):
+    """How to make up the batches of one data set, or why that cannot be done."""
+
+    unavailable: str | None = None
+    containers: dict[Name, ContainerRecipe] = Field(default_factory=dict)
+    fields: dict[Name, FieldRecipe] = Field(default_factory=dict)
+    sizes: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = Field(default_factory=dict)
+    """The least and the most that one sample has of each named dimension."""
+    joined: list[str] = Field(default_factory=list)
+    """The dimensions along which samples are concatenated. Along the others they are padded."""
+    longest_first: bool = False
+
+
+class Recorded(Contract):
+    version: int
+    stand_in: dict[Name, BatchRecipe] = Field(default_factory=dict)
+
+
+def validated(section: type[SectionT], values: Any, at: KeyPath = ()) -> SectionT:
+    try:
+        return section.model_validate(values)
+    except ValidationError as invalid:
+        raise explain(invalid, values, at) from None

@@ -1,0 +1,122 @@
+"""One part of a contract, such as a data set's samples: declared, recorded, and being recorded.
+
+Recordings are made with seed 0 and the default pool. A run with another seed or pool may see what they did not, so
+a difference counts as drift only if it also shows under those conditions.
+"""
+
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from noether.diagnosis import short_path
+from noether.errors import KeyPath
+from pytest_noether.contracts import declared, observations
+from pytest_noether.contracts.inference import infer
+from pytest_noether.contracts.matching import mismatches, names_under, unexpected
+from pytest_noether.contracts.observations import Observation
+from pytest_noether.contracts.recorded import natural
+from pytest_noether.contracts.schema import Contract, Entry, shapes_in
+from pytest_noether.contracts.shapes import Shape
+from pytest_noether.findings import Violation
+from pytest_noether.lab import Lab
+
+Row = tuple[str, str, str]
+"""A key, what is recorded for it, and what it is now."""
+NOTHING = "-"
+
+
+def reference(lab: Lab) -> Lab:
+    """The lab that recordings are made with."""
+    if lab.seed == 0 and lab.settings.samples is None:
+        return lab
+    settings = replace(lab.settings, samples=None)
+    return lab.once("reference", lambda: lab.variant(lab.document.with_overrides({"seed": 0}), settings))
+
+
+def note(lab: Lab, at: KeyPath, value: Any) -> None:
+    """Keep a value for the file that `config::record` writes."""
+    section = lab.draft
+    for key in at[:-1]:
+        section = section.setdefault(str(key), {})
+    section[str(at[-1])] = value
+
+
+def batch_shapes(lab: Lab, name: str) -> dict[str, Shape]:
+    return lab.once(("batch shapes", name), lambda: infer(observations.batches(lab, name), {}))
+
+
+def accept_command(lab: Lab) -> str:
+    flags = [flag for flag in lab.settings.rerun_flags("config") if flag.startswith(("--noether-set", "--noether-dev"))]
+    return shlex.join(["pytest", short_path(lab.document.path or ""), "--noether-record", *flags])
+
+
+def require_no_drift(lab: Lab, rows: Sequence[Row], consequence: str = "") -> None:
+    if not rows:
+        return
+    (key, before, now), file = rows[0], lab.outline.recorded_path
+    assert file is not None
+    change = "is new" if before == NOTHING else "is gone" if now == NOTHING else f"was {before} and is {now}"
+    more = f", and {len(rows) - 1} more" if len(rows) > 1 else ""
+    where = "where the data is, run" if lab.stands_in else "run"
+    raise Violation(
+        f"drift from {file.name}: {key} {change}{more}",
+        found=declared.side_by_side(("recorded", "now"), rows),
+        hint=f"{consequence}If the change is meant, {where}: {accept_command(lab)}",
+    )
+
+
+@dataclass(frozen=True)
+class Section:
+    """Keys with their shapes."""
+
+    what: str
+    at: KeyPath
+    """Its place in a recorded file."""
+    observe: Callable[[Lab], list[Observation]]
+    entries: Callable[[Contract], Mapping[str, Entry]]
+    source: str | None = None
+    """The data set whose batches it is computed from."""
+    declared_at: KeyPath | None = None
+    """Its place under `contract:`, if that is another."""
+
+    def check(self, lab: Lab) -> list[Row]:
+        """Hold the code to what is declared, and return how it differs from what is recorded."""
+        own, at = self.entries(lab.declared), ("contract", *(self.declared_at or self.at))
+        if lab.is_recording:
+            note(lab, self.at, {key: str(shape) for key, shape in self._inferred(reference(lab)).items()})
+        if own:
+            seen = self.observe(lab)
+            declared.require_shapes(own, seen, self._source_shapes(lab.declared), self.what, at)
+            if not lab.stands_in:
+                declared.require_values(own, seen, self.what, at)
+        if lab.recorded is None or not self._drifted(lab, lab.recorded):
+            return []
+        return self._drift(reference(lab), lab.recorded)
+
+    def _source_shapes(self, contract: Contract) -> dict[str, Shape]:
+        return {} if self.source is None else shapes_in(contract.dataset(self.source).batch)
+
+    def _inferred(self, lab: Lab) -> dict[str, Shape]:
+        if self.source is None:
+            return infer(self.observe(lab), {})
+        shapes = infer(self.observe(lab), batch_shapes(lab, self.source))
+        if getattr(lab.config.trainer, "precision", "float32") in ("float32", "fp32"):
+            return shapes
+        # Which results autocast leaves in float32 depends on the device.
+        return {key: replace(each, kind="float") if "float" in each.kind else each for key, each in shapes.items()}
+
+    def _drifted(self, lab: Lab, recorded: Contract) -> set[str]:
+        """The recorded keys that no longer fit, and the leaves that are new. A declared key overrides both."""
+        seen, own = self.observe(lab), self.entries(lab.declared)
+        expected = {key: shape for key, shape in shapes_in(self.entries(recorded)).items() if key not in own}
+        return {*mismatches(expected, seen, self._source_shapes(recorded)), *unexpected([*expected, *own], seen)}
+
+    def _drift(self, lab: Lab, recorded: Contract) -> list[Row]:
+        drifted = self._drifted(lab, recorded)
+        before, now = shapes_in(self.entries(recorded)), self._inferred(lab) if drifted else {}
+        keys = [key for key in {**before, **now} if key in drifted or names_under(key, drifted)]
+        return [
+            (f"{self.at[-1]}.{key}", str(before.get(key, NOTHING)), str(now.get(key, NOTHING)))
+            for key in sorted(keys, key=natural)
+        ]
