@@ -124,7 +124,12 @@ def _callback(bench: Bench, rig: Rig, position: int | None) -> None:
     samples = _draw(bench, callback.dataset_key, callback.batch_size or bench.batch_size)
     batch = rig.place(bench.collate(callback.dataset_key, samples))
     with blame(MODEL if position is None else ("trainer", "callbacks", position, "kind")), rig.as_for_callbacks():
-        _show(title, callback.evaluate([(batch, len(samples))], rig.model)[0])
+        results = callback.evaluate([(batch, len(samples))], rig.model)
+        if rig.is_lightning:  # its metric objects and epoch hooks give their numbers only at the end
+            counter = rig.trainer.update_counter
+            callback.process_results(callback.join_results(results), interval_type="epoch", update_counter=counter)
+            results = [callback.writer.log_cache]
+        _show(title, results[0])
 
 
 def _heading(title: str) -> None:

@@ -31,6 +31,7 @@ class SignalWatch:
     def __init__(self) -> None:
         self.received = 0
         self._received_at = 0.0
+        self._pid = os.getpid()
 
     def raise_if_overdue(self) -> None:
         if self.received and time.monotonic() - self._received_at >= GRACE_SECONDS:
@@ -50,6 +51,8 @@ class SignalWatch:
                 signal.signal(signum, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, signum: int, _: object) -> None:
+        if os.getpid() != self._pid:  # a forked loader worker, which ends with its parent
+            return
         if not self.received:
             self.received, self._received_at = signum, time.monotonic()
             # Not print, which fails when the signal arrives in the middle of another one.

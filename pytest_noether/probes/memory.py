@@ -22,7 +22,11 @@ class _Marker:
 
 
 def _live_tensors() -> dict[int, Tensor]:
-    return {id(each): each for each in gc.get_objects() if issubclass(type(each), Tensor) and each.numel() > 1}
+    return {
+        id(each): each
+        for each in gc.get_objects()
+        if issubclass(type(each), Tensor) and not torch.nn.parameter.is_lazy(each) and each.numel() > 1
+    }
 
 
 class MemoryWatch(contextlib.ExitStack):

@@ -1,5 +1,8 @@
 import logging
+import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -46,7 +49,7 @@ def test_a_module_may_use_all_of_lightning_and_leaves_nothing(project, package):
     assert "Lightning" in results.skipped["smoke::resumes"]
     code, output, _ = project.develop()
     assert code == 0
-    assert "val_loss" in output.partition("CALLBACK OUTPUT")[2]
+    assert all(f"\n{name}: " in output.partition("CALLBACK OUTPUT")[2] for name in ("val_loss", "f1", "val_accuracy"))
     assert (project.files(), process_state()) == before
 
     with pytest.warns(NoetherWarning, match="trainer.logger, trainer.devices, trainer.accelerator: not used"):
@@ -136,6 +139,20 @@ def test_a_signal_saves_and_the_run_resumes(project, name, code):
     assert "+resume_run_id=a" in errors
     assert project.train_command("run_id=b", "+resume_run_id=a")[0] == 0
     assert steps_saved("b") == 12
+
+
+@pytest.mark.slow
+def test_a_signal_to_the_workers_too_still_saves(project):
+    project.write(
+        config("{kind: lit.Small, fault: slow}", "datamodule: {kind: lit.Blobs, workers: 2}", "{max_epochs: 99}")
+    )
+    command = [sys.executable, "-m", "noether.cli.train", project.config.name, "run_id=a", "accelerator=cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as run:
+        next(line for line in run.stdout if "stepping" in line)
+        os.killpg(run.pid, signal.SIGTERM)
+        run.communicate(timeout=120)
+    assert run.returncode == 143
+    assert steps_saved("a") >= 1
 
 
 def test_a_finished_run_can_be_extended(project):

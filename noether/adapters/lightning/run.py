@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import signal
+import threading
 import warnings
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +14,7 @@ from noether.adapters.lightning.rehearsal import through_manual_backward
 from noether.adapters.lightning.settings import CONTRIBUTED, package_of
 from noether.adapters.recipe import Recipe
 from noether.errors import ConfigError, NoetherWarning, did_you_mean
-from noether.runs.interrupts import EvaluationAbandoned, Interrupted
+from noether.runs.interrupts import EvaluationAbandoned, Interrupted, SignalWatch
 from noether.runs.paths import CheckpointLocation, PathProvider
 from noether.training.trainers.types import NonFiniteLoss
 
@@ -37,7 +39,6 @@ def fit(trainer: "LightningTrainer", module: Any) -> None:
         )
     own = trainer.own_trainer(module, None, **_run_arguments(trainer, package))
     resumption = _resumption(trainer.options.resume_from, own)
-    stops = (_Signalled, EvaluationAbandoned, SystemExit)  # the last is how Lightning answers SIGTERM
 
     def save() -> None:
         if paths is not None:
@@ -52,11 +53,12 @@ def fit(trainer: "LightningTrainer", module: Any) -> None:
             raise _Signalled
 
     def save_if_signalled(_own: Any, _module: Any, error: BaseException) -> None:
-        if signals.received and isinstance(error, stops):
+        if _is_stop(error, signals):
             save()
 
     own.callbacks.append(
         package.callbacks.LambdaCallback(
+            on_train_start=lambda *_: _outlive_the_workers(signals),
             on_before_backward=stop_at_nan,
             on_train_batch_end=stop_if_signalled,
             on_validation_batch_end=lambda *_: signals.raise_if_overdue(),
@@ -67,14 +69,31 @@ def fit(trainer: "LightningTrainer", module: Any) -> None:
         try:
             own.fit(module, datamodule=trainer.data_for(module, trainer.options.num_workers or 0), **resumption)
             save()
-        except stops as stop:
+        except BaseException as stop:
             if isinstance(stop.__context__, KeyboardInterrupt):
                 raise stop.__context__ from None
-            if not signals.received:
+            if not _is_stop(stop, signals):
                 raise
     trainer.update_counter.update, trainer.update_counter.epoch = own.global_step, own.current_epoch
     if signals.received:
         raise Interrupted(signals.received, own.global_step, paths)
+
+
+def _is_stop(error: BaseException, signals: SignalWatch) -> bool:
+    """Whether a signal is all that ended the loop. Lightning answers SIGTERM with an exit, and workers die of it."""
+    lost_workers = isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker")
+    return bool(signals.received) and (lost_workers or isinstance(error, _Signalled | EvaluationAbandoned | SystemExit))
+
+
+def _outlive_the_workers(signals: SignalWatch) -> None:
+    """A scheduler signals the loader's workers too, and torch would report their death in the middle of an update.
+
+    Lightning puts every handler back when its run ends.
+    """
+    if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
+        report = signal.getsignal(signal.SIGCHLD)
+        if callable(report):
+            signal.signal(signal.SIGCHLD, lambda *arguments: signals.received or report(*arguments))
 
 
 def _run_arguments(trainer: "LightningTrainer", package: ModuleType) -> dict[str, Any]:

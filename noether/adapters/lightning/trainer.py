@@ -83,9 +83,7 @@ class LightningTrainer(PlainTrainer):
             own = self.silent_trainer(module, keys, {"on_train_epoch_start": stop})
             own.fit(module, datamodule=self.data_for(module, None))
         model.to(self.device)
-        for part in module.modules():
-            if isinstance(part, settings.package_of(type(module)).LightningModule):
-                part.log = lambda name, value, *_, **__: self.logged.update({name: value})
+        module.log = lambda name, value, *_, **__: self.logged.update({name: value})
         module.trainer.training = True
         module.on_train_epoch_start()
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import lightning as L
@@ -23,7 +24,7 @@ class Flow(IterableDataset):
 
 
 class Blobs(L.LightningDataModule):
-    def __init__(self, validation="one", stream=False):
+    def __init__(self, validation="one", stream=False, workers=0):
         super().__init__()
         self.save_hyperparameters()
 
@@ -33,7 +34,7 @@ class Blobs(L.LightningDataModule):
     def train_dataloader(self):
         if self.hparams.stream:
             return DataLoader(Flow(), self.batch_size)
-        return DataLoader(blobs(), self.batch_size, shuffle=True)
+        return DataLoader(blobs(), self.batch_size, shuffle=True, num_workers=self.hparams.workers)
 
     def val_dataloader(self):
         first, second = (DataLoader(blobs(16, seed), self.batch_size) for seed in (1, 2))
@@ -54,6 +55,9 @@ class Small(L.LightningModule):
         self.log("loss", loss)
         if self.hparams.fault in ("SIGINT", "SIGTERM") and self.global_step == 5:
             os.kill(os.getpid(), signal.Signals[self.hparams.fault])
+        if self.hparams.fault == "slow":
+            print("stepping", flush=True)
+            time.sleep(0.05)
         return loss * torch.nan if self.hparams.fault == "nan" else loss
 
     def configure_optimizers(self):
