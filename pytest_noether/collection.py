@@ -131,7 +131,8 @@ def _test_function(tests: list[Test]) -> Callable[..., None]:
     if function is whole:
         return whole
     ids = [test.subject.name for test in tests]
-    return pytest.mark.parametrize("noether_subject", range(len(tests)), ids=ids)(each)
+    pytest.mark.parametrize("noether_subject", range(len(tests)), ids=ids)(each)
+    return each
 
 
 def file_of(item: pytest.Item) -> ConfigFile:

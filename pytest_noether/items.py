@@ -17,7 +17,8 @@ from noether.startup import refuse_second_noether
 from pytest_noether import guards, project
 from pytest_noether.collection import TEST, VERDICT, ConfigFile, file_of
 from pytest_noether.exemptions import check_project_exemptions
-from pytest_noether.reports.results import STAND_IN_NOTE, attach
+from pytest_noether.reports.record import STAND_IN_NOTE
+from pytest_noether.reports.results import attach
 from pytest_noether.scheduling import crash_behind
 from pytest_noether.verdicts import Verdict, printable
 

@@ -9,7 +9,8 @@ from typing import Any
 import pytest
 
 from pytest_noether.internals import grouping_scheduler
-from pytest_noether.reports.results import Record, attach
+from pytest_noether.reports.record import Record
+from pytest_noether.reports.results import attach
 from pytest_noether.stages import STAGES, upstream
 
 _NODE_ID = re.compile(rf"(?P<config>.*\.ya?ml|)::(?P<test>(?P<stage>{'|'.join(STAGES)})::.*)", re.DOTALL)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from noether.diagnosis import Diagnosis
 from noether.errors import Location
 from pytest_noether.plan import Test
-from pytest_noether.reports.results import STAND_IN_NOTE, Record
+from pytest_noether.reports.record import STAND_IN_NOTE, Record
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -41,7 +41,7 @@ class Verdict:
 
     @property
     def observation(self) -> str:
-        if not self.saw:
+        if self.saw is None:
             return ""
         return printable(f"{self.saw} ({STAND_IN_NOTE})" if self.stand_in else self.saw)
 

@@ -158,7 +158,7 @@ def _watch(project: dict[str, Any], scratch: Path) -> None:
 def _interrupt(*_: object) -> NoReturn:
     """Once only: Ctrl-C reaches this process from the terminal, and again from its parent."""
     for each in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(each, signal.SIG_IGN)
+        signal.signal(each, lambda *_: None)
     raise KeyboardInterrupt
 
 

@@ -47,10 +47,18 @@ def histogram(counts: Sequence[float], edges: Sequence[float], colour: str) -> s
         return _url(axes)
 
 
-def curve(values: Sequence[float], colour: str, *, may_be_log: bool = False) -> str:
+def loss_curve(losses: Sequence[float]) -> str:
     with _axes(3.0, left=0.16) as axes:
-        axes.plot(values, color=colour, linewidth=1.3)
-        if may_be_log and 0 < _SPAN_FOR_LOG * min(values) < max(values):
+        axes.plot(losses, color=BLUE, linewidth=1.3)
+        if 0 < _SPAN_FOR_LOG * min(losses) < max(losses):
             axes.set_yscale("log")
             axes.minorticks_off()
+        return _url(axes)
+
+
+def rate_curve(rates: Sequence[float], *, in_percent: bool = False) -> str:
+    step = 100 / max(len(rates) - 1, 1) if in_percent else 1
+    with _axes(3.0, left=0.16) as axes:
+        axes.plot([step * position for position in range(len(rates))], rates, color=AMBER, linewidth=1.3)
+        axes.axhline(0, linewidth=0)  # so that the axis starts there
         return _url(axes)

@@ -11,7 +11,8 @@ from typing import Any
 import jinja2
 
 from pytest_noether.reports import charts
-from pytest_noether.reports.results import STAND_IN_NOTE, Record, Results, status_of
+from pytest_noether.reports.record import STAND_IN_NOTE, Record
+from pytest_noether.reports.results import Results, status_of
 
 _BETWEEN_FIELDS = re.compile(r", (?![^\[]*\])")
 _DECADES = 6
@@ -65,11 +66,11 @@ def _curves(records: list[Record]) -> dict[str, str]:
     curves = {}
     for _, run in _figures(records, "smoke"):
         if run["losses"]:
-            curves["Smoke run: loss by step"] = charts.curve(run["losses"], charts.BLUE, may_be_log=True)
+            curves["Smoke run: loss by step"] = charts.loss_curve(run["losses"])
         if run["rates"]:
-            curves["Smoke run: learning rate by step"] = charts.curve(run["rates"], charts.AMBER)
+            curves["Smoke run: learning rate by step"] = charts.rate_curve(run["rates"])
     for _, rates in _figures(records, "rates"):
-        curves["Full run: learning rate, start to end"] = charts.curve(rates, charts.AMBER)
+        curves["Full run: learning rate by % of the run"] = charts.rate_curve(rates, in_percent=True)
     return curves
 
 

@@ -5,34 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterable
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
 import pytest
 
 from pytest_noether.options import report_path
+from pytest_noether.reports.record import Record
 from pytest_noether.stages import STAGES
 
-STAND_IN_NOTE = "on stand-in batches, generated from the contract"
 _WORDS = {"failed": "FAIL", "warned": "warn", "xfailed": "xfail", "passed": "ok", "skipped": "skip"}
-
-
-class Record(TypedDict):
-    """One test's result, in built-in types alone, so that xdist can carry it."""
-
-    config: str
-    stage: str
-    id: str
-    outcome: str
-    saw: str
-    reason: str
-    warnings: list[str]
-    file: str
-    """With `line`, the place to blame. It may be a file that the config includes."""
-    line: int | None
-    unmet: bool
-    stand_in: bool
-    figures: dict[str, Any]
-    failure: NotRequired[str]
 
 
 def relative(path: str, folder: Path | str) -> str:
@@ -84,7 +65,7 @@ class Results:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         record: Record | None = getattr(report, "noether", None)
         if record is not None and report.failed:
-            self.records.append({**record, "outcome": "failed", "failure": report.longreprtext})
+            self.records.append({**record, "outcome": "failed", "failure": str(report.longrepr)})
         elif record is not None:  # an xfail marker changes the outcome after the record is made
             self.records.append(
                 {**record, "outcome": "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome}

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Any
 
-from pytest_noether.reports.results import STAND_IN_NOTE, Record, Results, status_of
+from pytest_noether.reports.record import STAND_IN_NOTE, Record
+from pytest_noether.reports.results import Results, status_of
 
 _COLOURS = {"FAIL": "red", "warn": "yellow", "skip": "yellow", "xfail": "yellow", "ok": "green"}
 _NARROWEST = len("xfail")

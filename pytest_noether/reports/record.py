@@ -1,0 +1,24 @@
+"""What every report is made from."""
+
+from typing import Any, NotRequired, TypedDict
+
+STAND_IN_NOTE = "on stand-in batches, generated from the contract"
+
+
+class Record(TypedDict):
+    """One test's result, in built-in types alone, so that xdist can carry it."""
+
+    config: str
+    stage: str
+    id: str
+    outcome: str
+    saw: str
+    reason: str
+    warnings: list[str]
+    file: str
+    """With `line`, the place to blame. It may be a file that the config includes."""
+    line: int | None
+    unmet: bool
+    stand_in: bool
+    figures: dict[str, Any]
+    failure: NotRequired[str]

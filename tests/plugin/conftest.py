@@ -1,0 +1,26 @@
+import importlib
+
+import pytest
+
+from tests.plugin.project import Project
+
+IMPORTED_BY_RUNS = """
+    hypothesis.strategies matplotlib.backends.backend_svg pdb torch._dynamo xdist.dsession
+    noether.config.hydra_groups noether.development.walkthrough noether.runs.launch
+    pytest_noether.checks pytest_noether.items pytest_noether.reports.page pytest_noether.runner
+"""
+
+
+@pytest.fixture(scope="session")
+def imported_for_good():
+    """pytester forgets what a run imports, and some libraries do not survive a second import."""
+    for name in IMPORTED_BY_RUNS.split():
+        importlib.import_module(name)
+
+
+@pytest.fixture
+def project(imported_for_good, pytester, monkeypatch):
+    for name in ("GITHUB_ACTIONS", "GITHUB_WORKSPACE", "CI", "PYTEST_XDIST_WORKER", "PYTHONDONTWRITEBYTECODE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("COLUMNS", "200")
+    return Project(pytester)
