@@ -48,7 +48,7 @@ class Plan:
 
     def _key_of(self, stage: str) -> KeyPath:
         key = _STAGE_KEYS.get(stage, ())
-        return ("model", "kind") if key and self.outline.values.get(key[0]) is None else key
+        return ("model", "kind") if key and self.outline.values.get(str(key[0])) is None else key
 
     def prerequisites(self, test: Test) -> list[Test]:
         check, earlier_stages = test.check, upstream(test.check.stage)

@@ -72,7 +72,7 @@ class _Trial:
             _require_vectors(fields, size if kind == "rotation" else None, at)
         elif size < 2:
             raise NotApplicable(f"axis {self._axis} has fewer than two positions")
-        return size
+        return int(size)
 
     def _along_axis(self, act: Callable[[Tensor], Tensor], value: Tensor) -> Tensor:
         return act(value.detach().movedim(self._axis, -1)).movedim(-1, self._axis).contiguous()

@@ -16,7 +16,7 @@ from pytest_noether.contracts.shapes import BATCH, DTYPES, EACH, Shape, Sizes
 
 _SIZES = "stand-in sizes"
 _PLACEHOLDERS = {"bool": False, "int": 1, "float": 1.0, "str": "text"}
-_BUILT_IN = {"list": list, "tuple": tuple}
+_BUILT_IN: dict[str, type] = {kind.__name__: kind for kind in (bool, int, float, list, tuple)}
 
 
 class Generator:
@@ -101,7 +101,7 @@ class Generator:
             return _BUILT_IN[container.type](children)
         named: dict[Any, Any] = dict(zip(keys, children, strict=True))
         kind = dict if container.type == "dict" else import_kind(container.type)
-        return kind(**named) if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") else kind(named)  # type: ignore[operator]
+        return kind(**named) if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") else kind(named)
 
     def _leaf(self, key: str, values: Mapping[str, Tensor], total: Sizes) -> Any:
         shape = self._shapes.get(key, Shape("None"))
@@ -112,7 +112,7 @@ class Generator:
         if shape.kind == "list":
             return values[key].tolist()
         if shape.dims is None:
-            return type(_PLACEHOLDERS[shape.kind])(values[key].item())
+            return _BUILT_IN[shape.kind](values[key].item())
         return values[key].requires_grad_(self._recipe.fields[key].requires_grad)
 
 

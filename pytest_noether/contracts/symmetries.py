@@ -3,7 +3,6 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
 
-class Transformation(ABC, Hashable):
+class Transformation(ABC):
     """It acts on the last axis."""
 
     @abstractmethod
