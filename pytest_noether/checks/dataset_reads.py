@@ -1,50 +1,83 @@
 """What happens when a sample is read again, or in another process."""
 
 import itertools
-import multiprocessing
-import pickle
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from noether import tree
-from noether.adapters.loaders import real_loader
+from noether.core.utils.seeding import seeded
 from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab
 from pytest_noether.outline import Subject, each_dataset, held_back_only, training_only
-from pytest_noether.probes import reads
-from pytest_noether.probes.randomness import private_draws, streams_reset_by
-from pytest_noether.probes.state import differing, stored
-from pytest_noether.probes.values import changed, digest, numeric
+from pytest_noether.probes import reads, seeds, workers
+from pytest_noether.probes.augmentation import altered, augmentation, is_nearest, is_the_task
+from pytest_noether.probes.pool import Pool
+from pytest_noether.probes.randomness import streams_reset_by
+from pytest_noether.probes.state import differing, generator_states, stored
+from pytest_noether.probes.values import changed, close, digest, numeric, same_values, variety
 from pytest_noether.registry import check
 
 _IN_PLACE = "Copy the stored value before changing it: `x = x - offset`, not `x -= offset`."
+_REREAD_SAMPLES, _REREADS = 8, 3
+_SAME_NOISE = 1e-2
+_CHANCES = 12
+"""Reads in which an edit that happens at random can show."""
+
+
+def _require_kept(earlier: Any, copy: Any) -> None:
+    if spoilt := changed(numeric(copy), numeric(earlier)):
+        raise Violation(f"a later read changed {spoilt[0]!r} in a sample that was already returned", hint=_IN_PLACE)
+
+
+def _require_stateless_stream(lab: Lab, pool: Pool) -> None:
+    stream = iter(lab.dataset(pool.name))
+    first = list(itertools.islice(stream, 1))
+    if not first:
+        raise Violation("the stream is empty on its second pass", hint="Make a new iterator in each __iter__.")
+    copy = tree.clone(first[0])
+    next(stream, None)
+    _require_kept(first[0], copy)
+
+
+def _require_unchanged_data(lab: Lab, pool: Pool, field: str) -> None:
+    """For a data set whose reads differ even under the same global random numbers."""
+    dataset, read = lab.dataset(pool.name), reads.reader(lab, pool.name)
+    before, generators, moved = stored(dataset), generator_states(dataset), dict[str, Any]()
+    for seed in range(_CHANCES):
+        read(0, seed)
+        moved |= {path: before[path] for path in differing(before, stored(dataset))}
+    with seeds.watching() as starts:
+        read(0, 0)
+    is_random = bool(starts or differing(generators, generator_states(dataset)))
+    # A count of reads may seed an augmentation.
+    paths = [path for path, value in moved.items() if not (is_random and isinstance(value, int))]
+    if paths or reads.accumulates(read, field):
+        raise Violation(
+            f"each read of index {pool.indices[0]} gives another {field!r}, and changes the data set",
+            found=[f"{path.removeprefix('source.')} changed" for path in paths],
+            hint=_IN_PLACE,
+        )
 
 
 @check("dataset", per=each_dataset, gate=True, real_data=True)
 def stateless(lab: Lab, subject: Subject) -> None:
-    """Reading a sample changes neither the stored data nor a sample that was returned earlier.
+    """Reading changes neither the stored data nor a sample that was returned earlier, and a stream starts anew.
 
     Typical cause: `x -= mean` on a view of the stored array; one buffer reused for every sample.
     Cannot see: changes to files, and changes that a second read does not repeat.
     """
-    name, pool, read = subject.dataset, lab.pool(subject.dataset), reads.reader(lab, subject.dataset)
-    earlier = lab.read(name, pool.indices[0])
-    copy = numeric(tree.clone(earlier))
-    data, generators = stored(lab.dataset(name))
-    first, second = read(0, 0), read(0, 0)
-    data_after, generators_after = stored(lab.dataset(name))
-    lab.read(name, pool.indices[-1])
-    if spoilt := changed(copy, numeric(earlier)):
-        raise Violation(f"a later read changed {spoilt[0]!r} in a sample that was already returned", hint=_IN_PLACE)
-    drifting, moved = changed(first, second), differing(data, data_after)
-    has_own_stream = bool(differing(generators, generators_after))
-    if drifting and (moved := [path for path in moved if not (has_own_stream and isinstance(data[path], str))]):
-        raise Violation(
-            f"each read of index {pool.indices[0]} gives another {drifting[0]!r}, and changes the data set",
-            found=[f"{path} changed" for path in moved],
-            hint=_IN_PLACE,
-        )
+    pool = lab.pool(subject.dataset)
+    if pool.is_stream:
+        _require_stateless_stream(lab, pool)
+        return
+    earlier = lab.read(pool.name, pool.indices[0])
+    copy = tree.clone(earlier)
+    drifting = reads.drifting(reads.reader(lab, pool.name))
+    lab.read(pool.name, pool.indices[-1])
+    _require_kept(earlier, copy)
+    if drifting:
+        _require_unchanged_data(lab, pool, drifting[0])
 
 
 @check("dataset", per=each_dataset, gate=True, real_data=True)
@@ -52,16 +85,27 @@ def stable_index(lab: Lab, subject: Subject) -> str:
     """An index means the same sample on every read, apart from augmentation.
 
     Typical cause: `__getitem__` draws a random row instead of using its argument.
-    Cannot see: a random choice among more samples than the pool holds.
+    Cannot see: a random choice among more samples than the pool holds, or one that is augmented too.
     """
-    name, pool, read = subject.dataset, lab.pool(subject.dataset), reads.reader(lab, subject.dataset)
-    if not reads.is_random(lab, name):
+    pool, read = lab.pool(subject.dataset), reads.reader(lab, subject.dataset)
+    if not reads.is_random(lab, pool.name):
         return "reads repeat exactly"
-    rows = list(zip(*pool.digests.values(), strict=True))
-    tries = [(position % len(pool), read(position, seed)) for position in range(8) for seed in range(3)]
-    found = [(p, tuple(digest(fields[key]) for key in pool.columns if key in fields)) for p, fields in tries]
-    strangers = [(p, rows.index(row)) for p, row in found if row != rows[p] and row in rows]
-    if len(strangers) > len(tries) / 3 and pool.largest > 1 and len(set(rows)) > len(rows) / 2:
+    names = [name for name in pool.columns if name not in pool.counters]
+    identities = pool.identities(names)
+    owners: dict[Hashable, int] = {identity: position for position, identity in enumerate(identities)}
+    # Samples that are generated afresh, from few possibilities, meet again by chance.
+    is_stored = reads.holds_data(lab.dataset(pool.name)) or any(
+        value.is_floating_point() and variety(value) > 2 for value in pool.fields[0].values()
+    )
+    if not is_stored or len(owners) <= len(pool.originals) / 2:
+        return "reads are random"
+    strangers = []
+    for position, seed in itertools.product(range(_REREAD_SAMPLES), range(_REREADS)):
+        fields = read(position, seed)
+        identity = tuple(digest(fields[name]) for name in names if name in fields)
+        if identity in owners and identity != identities[position % len(pool)]:
+            strangers.append((position, owners[identity]))
+    if len(strangers) > _REREAD_SAMPLES * _REREADS / 3:
         own, other = strangers[0]
         raise Violation(
             f"reading {pool.describe([own])} again gives the sample of index {pool.indices[other]}",
@@ -70,34 +114,78 @@ def stable_index(lab: Lab, subject: Subject) -> str:
     return "reads are random"
 
 
-@check("dataset", per=training_only(each_dataset), real_data=True)
-def fresh_randomness(lab: Lab, subject: Subject) -> None:
-    """Reading does not reset the global random streams, and an augmentation does not draw the same numbers each time.
-
-    Typical cause: `np.random.seed(0)` or a generator with a fixed seed inside `__getitem__`.
-    Cannot see: whether numbers seeded by the index make the data or augment it.
-    """
-    name, pool = subject.dataset, lab.pool(subject.dataset)
-    if pool.is_stream or len(pool) < 2:
-        raise NotApplicable("it needs two indices to compare")
-    first, last = (streams_reset_by(lambda i=index: lab.read(name, i)) for index in pool.indices[:2])  # type: ignore[misc]
+def _require_running_streams(lab: Lab, pool: Pool) -> None:
+    first, last = (streams_reset_by(partial(lab.read, pool.name, index)) for index in pool.indices[:2])
     if frozen := [stream for stream in first if first[stream] == last.get(stream)]:
         raise Violation(
             f"every read resets the global {frozen[0]} random stream to the same state",
             hint="Each sample, and whatever draws after it, gets the same numbers in every epoch. Seed once, outside.",
         )
     if first:
-        warn(f"reading {name} reseeds the global {next(iter(first))} stream; use a generator of its own")
-    draws = []
-    for index in pool.indices[:3]:
-        with private_draws() as drawn:
-            lab.read(name, index)
-        draws.append(drawn)
-    if draws[0] and all(drawn == draws[0] for drawn in draws):
-        summary = f"every sample draws the same random numbers, from {draws[0][0][0]}"
-        # With nothing stored, the draws are the data, of which each index takes its part.
-        if any(not isinstance(value, str) for value in stored(lab.dataset(name))[0].values()) and len(draws[0]) == 1:
-            raise Violation(summary, hint="A generator made from a fixed seed on each read repeats itself.")
+        warn(f"reading {pool.name} reseeds the global {next(iter(first))} stream; use a generator of its own")
+
+
+def _is_frozen_augmentation(lab: Lab, pool: Pool, frozen: seeds.Starts, *, is_only_source: bool) -> bool:
+    """Gives the frozen draws other numbers. Those that make the data, or a fixed part of the task, change it wholly."""
+    read = reads.reader(lab, pool.name)
+    name = max(pool.columns, key=lambda name: pool.columns[name][0].numel())
+    found = []
+    for position, seed in itertools.product(range(min(len(pool), _REREAD_SAMPLES)), (1, 2)):
+        usual = read(position, 0)
+        with seeds.watching(frozen, seed):
+            thawed = read(position, 0)
+        if name in altered(usual, thawed):
+            found.append((position, seed, usual, thawed))
+    if not found:
+        return False
+    is_sure = all(augmentation(usual, thawed, partial(is_nearest, pool, at)) for at, _, usual, thawed in found)
+    if not is_only_source:  # the other draws may be the noise, on a fixed pattern that differs by class
+        added = [thawed[name].float() - usual[name].float() for _, seed, usual, thawed in found if seed == found[0][1]]
+        return is_sure and all(close(added[0], noise, _SAME_NOISE) for noise in added)
+    is_permutation = all(same_values(usual[name], thawed[name]) for *_, usual, thawed in found)
+    is_design = is_permutation or seeds.projects(partial(read, 0, 0))
+    return is_sure or (reads.holds_data(lab.dataset(pool.name)) and not is_design)
+
+
+def _require_uncached_augmentation(lab: Lab, pool: Pool) -> None:
+    """For a data set that drew random numbers when it was first read, and now repeats itself."""
+    bench = reads.unread(lab)
+    if not reads.holds_data(bench.dataset(pool.name)):
+        return  # the draws are the data
+    found = []
+    for position, index in enumerate(pool.indices[:_REREAD_SAMPLES]):
+        with seeded(position):
+            fields = numeric(bench.read(pool.name, index))
+        if changed(pool.fields[position], fields):
+            found.append(augmentation(pool.fields[position], fields, partial(is_nearest, pool, position)))
+    if found and all(found):
+        raise Violation(
+            "each sample is augmented once, and then is the same in every epoch",
+            found=[f"in a new copy of the data set, {found[0]}"],
+            hint="Cache the sample before it is augmented, not after.",
+        )
+
+
+@check("dataset", per=training_only(each_dataset), real_data=True)
+def fresh_randomness(lab: Lab, subject: Subject) -> None:
+    """Reading does not reset the global random streams, and an augmentation does not draw the same numbers each time.
+
+    Typical cause: `np.random.seed(0)` or a generator with a fixed seed inside `__getitem__`; caching after augmenting.
+    Cannot see: whether numbers seeded by the index make the data or augment it.
+    """
+    pool = lab.pool(subject.dataset)
+    if pool.is_stream or len(pool.originals) < 2 or not pool.columns:
+        raise NotApplicable("it needs two indices with numbers to compare")
+    _require_running_streams(lab, pool)
+    starts = [seeds.starts_of(partial(lab.read, pool.name, pool.indices[at])) for at in pool.originals[:3]]
+    frozen = seeds.in_all(*starts)
+    if frozen and _is_frozen_augmentation(lab, pool, frozen, is_only_source=frozen == starts[0]):
+        raise Violation(
+            f"every sample draws the same random numbers, from {next(iter(frozen.values()))}",
+            hint="A generator made from a fixed seed on each read repeats itself.",
+        )
+    if pool.drew_random_numbers and not any(starts) and not reads.is_random(lab, pool.name):
+        _require_uncached_augmentation(lab, pool)
 
 
 @check("dataset", per=held_back_only(each_dataset), real_data=True)
@@ -105,34 +193,18 @@ def not_augmented(lab: Lab, subject: Subject) -> None:
     """Evaluation samples are the same on every pass.
 
     Typical cause: the validation split shares the training split's transforms.
-    Cannot see: an augmentation that is rare. Random subsets, crops and freshly generated data only warn.
+    Cannot see: a rare augmentation. Subsets, crops, freshly generated data and noise that is the task only warn.
     """
-    found = [reads.augmentation_in(*pair) for _, *pair in reads.redraws(reads.reader(lab, subject.dataset))]
-    sure = [summary for summary, is_sure in found if is_sure]
-    if len(sure) > len(found) / 2:
-        raise Violation(f"in {subject.dataset}, {sure[0]}", hint="Augment the training split only.")
-    if found:
-        warn(f"in {subject.dataset}, {found[0][0]}, so its metrics vary for a fixed model")
-
-
-class _Discard:
-    def write(self, data: Any) -> None:
-        pass
-
-
-def require_picklable(lab: Lab, name: str, component: Any, what: str) -> str:
-    count = reads.workers(lab, name)
-    if not count:
-        return "no workers are asked for"
-    try:
-        pickle.dump(component, _Discard())
-    except Exception as error:
-        raise Violation(
-            f"the {what} cannot be sent to its {count} loader workers: {error}",
-            hint="Workers are spawned on macOS, Windows and from Python 3.14 on. Replace lambdas and local functions "
-            "by module-level ones, and open files inside the worker.",
-        ) from None
-    return f"it can be sent to {count} workers"
+    pool, found = lab.pool(subject.dataset), reads.read_again(lab, subject.dataset)
+    if not found:
+        return
+    kinds = [augmentation(first, other, partial(is_nearest, pool, position)) for position, first, other in found]
+    sure = [kind for kind in kinds if kind]
+    if len(sure) > len(found) / 2 and not is_the_task(found):
+        raise Violation(f"in {pool.name}, {sure[0]}", hint="Augment the training split only.")
+    warn(
+        f"in {pool.name}, {changed(*found[0][1:])[0]!r} is drawn anew on every pass, so metrics vary for a fixed model"
+    )
 
 
 @check("dataset", per=each_dataset, real_data=True)
@@ -142,12 +214,17 @@ def picklable(lab: Lab, subject: Subject) -> str:
     Typical cause: a lambda or an open file among its attributes.
     Cannot see: workers that the config does not ask for.
     """
-    dataset = lab.dataset(subject.dataset)
-    pipeline, dataset.pipeline = dataset.pipeline, None  # which has a check of its own
-    try:
-        return require_picklable(lab, subject.dataset, dataset, "data set")
-    finally:
-        dataset.pipeline = pipeline
+    return workers.require_picklable(lab, subject.dataset, lambda bench: bench.dataset(subject.dataset), "data set")
+
+
+def _require_shared_stream(lab: Lab, pool: Pool) -> None:
+    count = 2 * len(pool) if pool.is_complete else 2 * workers.TURNS
+    turns = workers.run_two(reads.unread(lab), pool.name, None, count, collating=False)
+    first, second = ({turn.content for turn in turns if turn.worker == worker} for worker in (0, 1))
+    is_read_twice = len(turns) == 2 * len(pool) and first == second and len(first) > len(pool) / 2
+    if is_read_twice or workers.same_results(turns):
+        hint = "Share the records out by torch.utils.data.get_worker_info()."
+        raise Violation("every loader worker yields the same samples, so each is trained on repeatedly", hint=hint)
 
 
 @check("dataset", per=each_dataset, real_data=True)
@@ -157,28 +234,14 @@ def workers_differ(lab: Lab, subject: Subject) -> str:
     Typical cause: a generator made in the constructor, which every worker copies; `__iter__` ignoring the worker's id.
     Cannot see: workers that the config does not ask for, and systems that cannot fork.
     """
-    name, pool, count = subject.dataset, lab.pool(subject.dataset), reads.workers(lab, subject.dataset)
+    pool, count = lab.pool(subject.dataset), reads.workers(lab, subject.dataset)
     if not count or (pool.is_stream and count == 1):
         return "no workers are asked for"
-    if not pool.is_stream and not changed(*(reads.reader(lab, name)(0, 0) for _ in range(2))):
+    if pool.is_stream:
+        _require_shared_stream(lab, pool)
+        return "two workers gave different samples"
+    if not workers.has_own_stream(lab.dataset(pool.name), reads.reader(lab, pool.name)):
         return "it has no random stream of its own"
-    if "fork" not in multiprocessing.get_all_start_methods():
-        raise NotApplicable("trying workers needs fork")
-    real = real_loader(lab.dataset(name))
-    loader = DataLoader(
-        lab.dataset(name) if real is None else real.dataset,
-        sampler=None if pool.is_stream else pool.indices[:1] * 8,
-        num_workers=2,
-        collate_fn=reads.keep,
-        worker_init_fn=real and real.worker_init_fn,
-        multiprocessing_context="fork",
-    )
-    samples = [numeric(sample) for (sample,) in itertools.islice(loader, 8)]
-    pairs = list(zip(samples[::2], samples[1::2], strict=False))
-    if len(pairs) > 1 and not any(changed(*pair) for pair in pairs) and changed(samples[0], samples[2]):
-        if pool.is_stream:
-            hint = "Share the records out by torch.utils.data.get_worker_info()."
-            raise Violation("every loader worker yields the same samples, so each is trained on repeatedly", hint=hint)
-        hint = "Each worker copies the data set's generator. Draw from torch's global one, which is seeded per worker."
-        raise Violation("two loader workers draw the same random numbers", hint=hint)
-    return "two workers gave different samples"
+    turns = workers.run_two(reads.unread(lab), pool.name, pool.indices[:1], 2 * workers.TURNS, collating=False)
+    workers.require_own_numbers(turns, "data set")
+    return "two workers drew different numbers"

@@ -1,50 +1,66 @@
 """The normalizers of a data set."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from noether import tree
+from noether.core.utils.seeding import seeded
 from noether.errors import did_you_mean
 from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab
 from pytest_noether.outline import Subject, each_normalizer, training_only
-from pytest_noether.probes.chains import ChainRecord
-from pytest_noether.probes.statistics import Moments, histogram, moments
-from pytest_noether.probes.values import brief, gap, tolerance
+from pytest_noether.probes import reads
+from pytest_noether.probes.chains import ChainRecord, keys_applied, standardises, stated_range
+from pytest_noether.probes.statistics import (
+    FAILING_FACTOR,
+    FAILING_MEAN,
+    WARNING_FACTOR,
+    WARNING_MEAN,
+    Standardised,
+    histogram,
+)
+from pytest_noether.probes.values import as_array, as_tensor, brief, gap, numeric, tolerance
 from pytest_noether.registry import check
 
-FAILING_MEAN, _WARNING_MEAN = 0.5, 0.1
-_FAILING_FACTOR, _WARNING_FACTOR = 3.0, 1.4
+_MISFIT = "The configured statistics do not fit this data."
+_RANGE_SLACK, _NARROW = 1e-4, 0.02
+"""As shares of a stated range: what rounding explains, and a span that wastes nearly all of it."""
+_ROUND_TRIP = 1e-3
+"""Lets an inverse leave out the epsilon under a division."""
+_FINE, _PLAINLY_OFF = 1e-5, 2e-2
+"""Beside a large offset, a raw error as small as the first can be as large as the second once normalised."""
+_SAME_STATISTICS = 5e-3
+"""Lets two splits round the same statistics differently."""
 
 
 def _record(lab: Lab, subject: Subject) -> ChainRecord:
     return lab.pool(subject.dataset).chains[subject.key]
 
 
-def _standardised(lab: Lab, subject: Subject) -> Iterator[tuple[Any, Moments, Tensor]]:
-    """Each standardising step, the moments of its output, and which of its channels are meant to be standard."""
-    record = _record(lab, subject)
-    for position, rows in record.steps.items():
-        step: Any = record.chain.transforms[position]
-        if step.standardizes:
-            measured = lab.once(("moments", subject.name, position), lambda rows=rows: moments(rows))  # type: ignore[misc]
-            passes_through = (step.mean.flatten() == 0) & (step.std.flatten() == 1) & measured.is_discrete
-            yield step, measured, ~passes_through
+def _standardised(lab: Lab, subject: Subject) -> list[Standardised]:
+    """What each standardising step of the chain gave."""
+
+    def measure() -> list[Standardised]:
+        record, samples = _record(lab, subject), len(lab.pool(subject.dataset).originals)
+        steps = [(record.chain.transforms[position], rows) for position, rows in record.steps.items()]
+        return [Standardised(step, rows, samples) for step, rows in steps if standardises(step)]
+
+    return lab.once(("standardised", subject.name), measure)
 
 
-def _to_paste(step: Any, measured: Moments) -> list[str]:
-    mean, std = step.mean.flatten().double(), step.std.flatten().double()
-    raw = {
-        "mean": mean + std * measured.mean,
-        "std": torch.where(measured.deviation > 0, std * measured.deviation, std),
-    }
-    shaped = {key: [float(f"{v:.5g}") for v in values.tolist()] for key, values in raw.items()}
-    lines = [
-        f"{key}: {torch.tensor(v, dtype=torch.float64).reshape(step.mean.shape).tolist()}" for key, v in shaped.items()
-    ]
-    return [f"measured on {measured.samples} samples, the statistics to use are", *lines]
+def _through(function: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
+    with seeded(0):
+        return [function(tree.clone(value)) for value in values]
+
+
+def _flat(values: Iterable[Any]) -> Tensor:
+    """As one tensor, so that an error is relative to all samples, and not to one that happens to be near zero."""
+    return torch.cat([torch.empty(0, dtype=torch.uint8), *(part.flatten() for part in numeric(tuple(values)).values())])
 
 
 @check("normalizer", per=each_normalizer, gate=True, real_data=True)
@@ -55,28 +71,30 @@ def applied(lab: Lab, subject: Subject) -> str:
     Cannot see: a second normalisation written by hand.
     """
     record, pool = _record(lab, subject), lab.pool(subject.dataset)
-    if not record.calls:
-        config = lab.config.datasets[subject.dataset]
-        is_left_out = subject.key in (config.excluded_properties or ()) or (
-            config.included_properties is not None and subject.key not in config.included_properties
-        )
-        if is_left_out or lab.dataset(subject.dataset).compute_statistics or _is_used_elsewhere(lab, subject):
-            return "its property is not read"
-        hint = "Decorate its getter with @with_normalizers." if subject.key in pool.columns else None
-        raise Violation(
-            f"the normalizer {subject.key!r} is never applied", hint=hint or did_you_mean(subject.key, pool.columns)
-        )
     if record.repeats:
-        hint = "A decorated getter may call another that is decorated too."
-        raise Violation(f"the normalizer {subject.key!r} is applied to its own output", hint=hint)
-    return f"{record.calls} calls for {len(pool)} samples"
+        summary = f"the normalizer {subject.key!r} is applied to its own output"
+        raise Violation(summary, hint="A decorated getter may call another that is decorated too.")
+    if record.calls:
+        return f"{record.calls} calls for {len(pool)} samples"
+    if _is_not_read(lab, subject):
+        return "its property is not read"
+    with keys_applied() as keys:
+        reads.unread(lab).head(subject.dataset, 1)
+    if subject.key in keys:
+        return "it is applied once, and the result is kept"
+    is_field = subject.key in pool.columns
+    hint = "Decorate its getter with @with_normalizers." if is_field else did_you_mean(str(subject.key), pool.columns)
+    raise Violation(f"the normalizer {subject.key!r} is never applied", hint=hint)
 
 
-def _is_used_elsewhere(lab: Lab, subject: Subject) -> bool:
-    """A split without labels may share the training split's normalizers."""
-    training = lab.pool().chains.get(subject.key)
+def _is_not_read(lab: Lab, subject: Subject) -> bool:
+    config = lab.config.datasets[subject.dataset]
+    is_included = config.included_properties is None or subject.key in config.included_properties
+    if not is_included or subject.key in (config.excluded_properties or ()):
+        return True
+    # A split without labels may share the training split's normalizers.
     is_absent = subject.key not in lab.pool(subject.dataset).columns and subject.key in lab.pool().columns
-    return is_absent and training is not None and training.calls > 0
+    return bool(is_absent or lab.dataset(subject.dataset).compute_statistics)
 
 
 @check("normalizer", per=each_normalizer, real_data=True)
@@ -88,39 +106,37 @@ def means(lab: Lab, subject: Subject) -> str:
     """
     record, seen = _record(lab, subject), []
     for position, rows in record.steps.items():
-        step, values = record.chain.transforms[position], torch.cat(rows)
-        lab.figure("histograms", lambda s=step, v=values: _histograms(s, v))  # type: ignore[misc]
-        if step.output_range is not None:
-            seen.append(_require_range(values, *step.output_range))
-    for step, measured, counts in _standardised(lab, subject):
-        summary = f"{subject.key!r} has mean {brief(measured.mean)} after its normalizer, not 0"
-        if (measured.mean_beyond(FAILING_MEAN) & counts).any() and subject.dataset == lab.training_set:
-            raise Violation(
-                summary, found=_to_paste(step, measured), hint="The configured statistics do not fit this data."
-            )
-        if (
-            measured.mean_beyond(_WARNING_MEAN if subject.dataset == lab.training_set else FAILING_MEAN) & counts
-        ).any():
+        lab.figure("histograms", partial(_histograms, record, rows))
+        if bounds := stated_range(record.chain.transforms[position]):
+            seen.append(_require_range(torch.cat([each.flatten() for each in rows]), *bounds))
+    is_training = subject.dataset == lab.training_set
+    for measured in _standardised(lab, subject):
+        summary = f"{subject.key!r} has mean {measured.show(measured.mean)} after its normalizer, not 0"
+        if is_training and measured.is_mean_beyond(FAILING_MEAN):
+            raise Violation(summary, found=measured.to_paste(), hint=_MISFIT)
+        if measured.is_mean_beyond(WARNING_MEAN if is_training else FAILING_MEAN):
             warn(f"in {subject.dataset}, {summary}")
-        seen.append(f"means {brief(measured.mean)}")
+        seen.append(f"means {measured.show(measured.mean)}")
     if not seen:
-        raise NotApplicable("the normalizer states neither a mean nor a range")
+        raise NotApplicable("the normalizer states neither a mean nor a range, or did not run on the samples read")
     return "; ".join(seen)
 
 
 def _require_range(values: Tensor, low: float, high: float) -> str:
-    values = values[values.isfinite()]
-    seen, slack = f"[{values.min():.4g}, {values.max():.4g}]", 1e-4 * (high - low)
-    if values.min() < low - slack or values.max() > high + slack:
+    known = as_array(values)[np.isfinite(as_array(values))]
+    if not known.size:
+        return "no finite values"
+    least, most, width = float(known.min()), float(known.max()), high - low
+    seen = f"[{least:.4g}, {most:.4g}]"
+    if least < low - _RANGE_SLACK * width or most > high + _RANGE_SLACK * width:
         raise Violation(f"the normalised values span {seen}, outside the normalizer's range [{low:g}, {high:g}]")
-    if values.max() - values.min() < 0.02 * (high - low):
+    if most - least < _NARROW * width:
         warn(f"the normalised values span only {seen} of the range [{low:g}, {high:g}]")
     return f"values in {seen}"
 
 
-def _histograms(step: Any, rows: Tensor) -> dict[str, Any]:
-    shape = step.mean.shape if step.standardizes else rows.shape[1:]
-    return {"before": histogram(step.denormalize(rows.reshape(-1, *shape))), "after": histogram(rows)}
+def _histograms(record: ChainRecord, rows: list[Tensor]) -> dict[str, Any]:
+    return {"before": histogram([_flat(record.inputs)]), "after": histogram(rows)}
 
 
 @check("normalizer", per=training_only(each_normalizer), after=["normalizer::means"], real_data=True)
@@ -131,21 +147,24 @@ def deviations(lab: Lab, subject: Subject) -> str:
     Cannot see: an error below a factor of 3, which warns, unless the value is the variance.
     """
     seen = []
-    for step, measured, counts in _standardised(lab, subject):
-        std, varying = step.std.flatten().double(), counts & ~measured.is_discrete
-        is_off = measured.deviation_beyond(_WARNING_FACTOR) & varying
-        looks_like_variance = ((std * measured.deviation).square() / std).log().abs() < 0.25
-        summary = f"{subject.key!r} has deviation {brief(measured.deviation)} after its normalizer, not 1"
-        if is_off.any() and looks_like_variance[varying].all():
-            raise Violation(summary, found=_to_paste(step, measured), hint="The configured values are the variances.")
-        if (measured.deviation_beyond(_FAILING_FACTOR) & varying).any():
-            raise Violation(
-                summary, found=_to_paste(step, measured), hint="The configured statistics do not fit this data."
-            )
-        if is_off.any():
+    for measured in _standardised(lab, subject):
+        summary = f"{subject.key!r} has deviation {measured.show(measured.deviation)} after its normalizer, not 1"
+        if measured.was_given_variances:
+            raise Violation(summary, found=measured.to_paste(), hint="The configured values are the variances.")
+        if measured.is_deviation_beyond(FAILING_FACTOR):
+            raise Violation(summary, found=measured.to_paste(), hint=_MISFIT)
+        if measured.is_deviation_beyond(WARNING_FACTOR):
             warn(summary)
-        seen.append(f"deviations {brief(measured.deviation)}")
+        seen.append(f"deviations {measured.show(measured.deviation)}")
     return "; ".join(seen) or "it does not standardise"
+
+
+def _require_same_channels(raw: Tensor | None, normal: Tensor | None) -> None:
+    if raw is None or normal is None or raw.ndim != normal.ndim:
+        return
+    if any(before == 1 < after for before, after in zip(raw.shape, normal.shape, strict=True)):
+        summary = f"the normalizer turns shape {tuple(raw.shape)} into {tuple(normal.shape)}"
+        raise Violation(summary, hint="Its statistics have more channels than the data, which is broadcast.")
 
 
 @check("normalizer", per=training_only(each_normalizer), real_data=True)
@@ -155,23 +174,26 @@ def inverse(lab: Lab, subject: Subject) -> None:
     Typical cause: the inverse applies its steps in the wrong order, or with another constant.
     Cannot see: values that the normalizer clips, which no inverse can restore.
     """
-    record = _record(lab, subject)
-    for raw in (value for value in record.inputs if isinstance(value, Tensor)):
-        normal = record.chain(raw.clone())
-        if normal.ndim == raw.ndim and normal.numel() > raw.numel() and raw.shape[-1:] == (1,):
-            raise Violation(f"the normalizer turns shape {tuple(raw.shape)} into {tuple(normal.shape)}")
-        try:
-            back = record.chain.inverse(normal.clone())
-        except NotImplementedError:
-            raise NotApplicable("the normalizer has no inverse") from None
-        limit = max(1e-3, tolerance(raw.dtype))
-        # A lossy normalizer cannot give the raw value back, but must give one that normalises to the same.
-        if gap(raw, back) > limit and gap(normal, record.chain(back.clone())) > limit:
-            raise Violation(
-                f"denormalising {subject.key!r} does not give the raw values back",
-                found=[f"raw        {brief(raw)}", f"round trip {brief(back)}"],
-                hint="Predictions in physical units will be wrong. Undo the steps in the opposite order.",
-            )
+    chain, inputs = _record(lab, subject).chain, _record(lab, subject).inputs
+    if not inputs:
+        raise NotApplicable("the normalizer did not run on the samples read")
+    normals = _through(chain, inputs)
+    _require_same_channels(as_tensor(inputs[0]), as_tensor(normals[0]))
+    try:
+        restored = _through(lambda value: chain.inverse(chain(value)), inputs)
+    except NotImplementedError:
+        raise NotApplicable("the normalizer has no inverse") from None
+    raw, normal, back = _flat(inputs), _flat(normals), _flat(restored)
+    limit = max(_ROUND_TRIP, tolerance(raw.dtype), tolerance(normal.dtype))
+    if (raw_gap := gap(raw, back)) <= _FINE:
+        return
+    # A lossy normalizer cannot give the raw value back, but must give one that normalises to the same.
+    if gap(normal, _flat(_through(chain, restored))) > (limit if raw_gap > limit else max(_PLAINLY_OFF, 2 * limit)):
+        raise Violation(
+            f"denormalising {subject.key!r} does not give the raw values back",
+            found=[f"raw        {brief(raw)}", f"round trip {brief(back)}"],
+            hint="Predictions in physical units will be wrong. Undo the steps in the opposite order.",
+        )
 
 
 @check("normalizer", per=training_only(each_normalizer), real_data=True)
@@ -181,24 +203,18 @@ def same_in_splits(lab: Lab, subject: Subject) -> None:
     Typical cause: statistics measured per split, or copied with a slip.
     Cannot see: normalisation inside a data set's own code, which `dataset::same_scale` compares.
     """
-    record = _record(lab, subject)
+    record, key = _record(lab, subject), subject.key
+    hint = f"Write `dataset_normalizers: ${{datasets.{subject.dataset}.dataset_normalizers}}`."
     for name in filter(lab.outline.is_held_back, lab.config.datasets):
         try:
             chains, pool = lab.dataset(name).normalizers, lab.pool(name)
         except Exception:  # its own checks say why
             continue
-        at, hint = (
-            lab.dataset_key(name, "dataset_normalizers", subject.key),
-            (f"Write `dataset_normalizers: ${{datasets.{subject.dataset}.dataset_normalizers}}`."),
-        )
-        if subject.key not in chains:
-            if subject.key in pool.columns and lab.outline.same_code(name, subject.dataset):
-                raise Violation(f"{name} does not normalise {subject.key!r}, and training does", at=at, hint=hint)
-            continue
-        for raw in (value for value in record.inputs[:1] if isinstance(value, Tensor)):
-            ours, theirs = record.chain(raw.clone()), chains[subject.key](raw.clone())
-            if gap(ours, theirs) > 5e-3:
+        at = lab.dataset_key(name, "dataset_normalizers", key)
+        if key in chains:
+            ours, theirs = (_flat(_through(chain, record.inputs)) for chain in (record.chain, chains[key]))
+            if gap(ours, theirs) > _SAME_STATISTICS:
                 found = [f"{subject.dataset}: {brief(ours)}", f"{name}: {brief(theirs)}"]
-                raise Violation(
-                    f"{name} normalises {subject.key!r} differently from training", found=found, at=at, hint=hint
-                )
+                raise Violation(f"{name} normalises {key!r} differently from training", found=found, at=at, hint=hint)
+        elif key in pool.columns and lab.outline.same_code(name, subject.dataset):
+            raise Violation(f"{name} does not normalise {key!r}, and training does", at=at, hint=hint)

@@ -1,30 +1,35 @@
 """That a pipeline makes usable batches."""
 
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from noether import tree
 from noether.adapters.routing import pick
+from noether.core.utils.seeding import seeded
 from noether.data import MultiStagePipeline
-from noether.development.describe import describe, describe_all, dtype_name
-from pytest_noether.checks.dataset_reads import require_picklable
-from pytest_noether.checks.dataset_splits import require_same_scale
-from pytest_noether.checks.normalizer import FAILING_MEAN
-from pytest_noether.findings import Violation
+from noether.development.describe import describe, describe_all
+from pytest_noether.findings import Violation, warn
 from pytest_noether.lab import Lab
 from pytest_noether.outline import Subject, each_pipeline, held_back_only, training_only
-from pytest_noether.probes import reads
-from pytest_noether.probes.chains import channel_rows
-from pytest_noether.probes.layout import skeleton
-from pytest_noether.probes.passes import stated_roles
+from pytest_noether.probes import reads, workers
+from pytest_noether.probes.chains import standardises, stated_range
+from pytest_noether.probes.layout import sample_processors, skeleton
+from pytest_noether.probes.pool import Pool
+from pytest_noether.probes.roles import roles_of
+from pytest_noether.probes.scales import require_same_scale
 from pytest_noether.probes.search import Positions, smallest_batch
-from pytest_noether.probes.statistics import moments
-from pytest_noether.probes.values import brief, changed, close, numeric
+from pytest_noether.probes.statistics import FAILING_FACTOR, FAILING_MEAN, Standardised, channel_rows, statistic_shape
+from pytest_noether.probes.values import Fields, brief, changed, close, numeric
 from pytest_noether.registry import check
 
-_LARGE_SAMPLE = 2**16
 _STATISTICS_SAMPLES = 64
+_SWEEP = 32
+"""The size of the batches in which the whole pool is first tried, which is quicker than many small ones."""
+_WATCHED = 4
+_WANTED = (("model", "forward_properties"), ("trainer", "forward_properties"), ("trainer", "target_properties"))
 
 
 def structure_fault(usual: dict[str, Any], other: dict[str, Any]) -> str | None:
@@ -33,9 +38,9 @@ def structure_fault(usual: dict[str, Any], other: dict[str, Any]) -> str | None:
         return f"{'lacks' if odd[0] in usual else 'gains'} the key {odd[0]!r}"
     for name, value in other.items():
         expected = usual[name]
-        if isinstance(value, Tensor) and isinstance(expected, Tensor):
-            if (value.ndim, dtype_name(value)) != (expected.ndim, dtype_name(expected)):
-                return f"has {name!r} as {describe(value)}, where a full batch has {describe(expected)}"
+        are_tensors = isinstance(value, Tensor) and isinstance(expected, Tensor)
+        if are_tensors and (value.ndim, value.dtype) != (expected.ndim, expected.dtype):
+            return f"has {name!r} as {describe(value)}, where a full batch has {describe(expected)}"
     return None
 
 
@@ -45,23 +50,29 @@ class _Collation:
     def __init__(self, lab: Lab, name: str) -> None:
         self._lab, self.pool = lab, lab.pool(name)
         self._usual: dict[str, Any] | None = None
+        self._lists_samples = False
         self._faults: dict[Positions, Exception] = {}
 
     def fails(self, positions: Positions) -> bool:
         try:
-            found = skeleton(self._lab.batch_of(self.pool.name, positions), len(positions))
+            batch = self._lab.batch_of(self.pool.name, positions)
         except Exception as error:
             self._faults[positions] = error
             return True
-        self._usual = self._usual or found
-        is_list_of_samples = all(name.isdigit() for name in found) and len(found) == len(positions) != len(self._usual)
-        if fault := None if is_list_of_samples else structure_fault(self._usual, found):
-            hint = "A bare squeeze() also removes the batch axis." if len(positions) == 1 else None
-            self._faults[positions] = Violation(f"a batch of {len(positions)} {fault}", hint=hint)
-        return bool(fault)
+        # A list as long as the batch may hold its samples, or by chance as many fields.
+        lists_samples = isinstance(batch, list | tuple) and len(batch) == len(positions)
+        found = skeleton(batch, -1)
+        if self._usual is None:
+            self._usual, self._lists_samples = found, lists_samples
+        fault = structure_fault(self._usual, found)
+        if fault is None or (lists_samples and self._lists_samples and self._usual.keys() != found.keys()):
+            return False
+        hint = "A bare squeeze() also removes the batch axis." if len(positions) == 1 else None
+        self._faults[positions] = Violation(f"a batch of {len(positions)} {fault}", hint=hint)
+        return True
 
     def require(self, first: list[Positions], examples: int) -> None:
-        sizes = range(1, max(self._lab.batch_size, 2) + 1)
+        sizes = range(1, self._lab.batch_size + 1)
         worst = smallest_batch(range(len(self.pool)), sizes, self.fails, examples=examples, first=first)
         if worst is not None:
             self._faults[worst].add_note(f"the smallest such batch is {self.pool.describe(worst)}")
@@ -70,7 +81,7 @@ class _Collation:
 
 @check("pipeline", per=each_pipeline, gate=True, real_data=True)
 def shapes(lab: Lab, subject: Subject) -> str:
-    """Batches of any size collate to the same keys, dtypes and ranks, and hold what the model and the loss ask for.
+    """Batches up to the configured size have the same keys, dtypes and ranks, and what the model and loss ask for.
 
     Typical cause: a bare `squeeze()`; samples of unequal size with no padding; a key that is not collated.
     Cannot see: wrong values in the right shapes.
@@ -80,17 +91,19 @@ def shapes(lab: Lab, subject: Subject) -> str:
     pool, size = collation.pool, min(lab.batch_size, len(collation.pool))
     last = min((pool.length or 0) % lab.batch_size or max(size - 1, 1), size)
     first = [tuple(range(count)) for count in (size, 1, last)]
-    collation.require(first, examples=3 if pool.largest > _LARGE_SAMPLE else 8)
+    collation.require(first, examples=3 if pool.is_heavy else 8)
     batch = lab.batch(subject.dataset, size)
-    if subject.dataset == lab.training_set:
-        for section, key in (
-            ("model", "forward_properties"),
-            ("trainer", "forward_properties"),
-            ("trainer", "target_properties"),
-        ):
-            pick(batch, getattr(getattr(lab.config, section), key, None) or [], (section, key))
+    for section, key in _WANTED if subject.dataset == lab.training_set else ():
+        pick(batch, getattr(getattr(lab.config, section), key, None) or [], (section, key))
     lab.figure("shapes", lambda: {"sample": describe_all(pool.samples[0]), "batch": describe_all(batch)})
     return describe_all(batch)
+
+
+def _overlapping(positions: Sequence[int], size: int) -> list[Positions]:
+    """Each batch shares its first sample with the one before, so that an odd sample always has company."""
+    shared = min(size - 1, 1)
+    starts = range(0, max(len(positions) - shared, 1), size - shared)
+    return [tuple(positions[start : start + size]) for start in starts]
 
 
 @check("pipeline", per=each_pipeline, gate=True, real_data=True)
@@ -101,13 +114,12 @@ def every_sample(lab: Lab, subject: Subject) -> str:
     Cannot see: samples outside the pool.
     """
     collation = _Collation(lab, subject.dataset)
-    count, size = len(collation.pool), max(lab.batch_size, 2)
-    size *= 1 if collation.pool.largest > _LARGE_SAMPLE else 4
-    # Each batch shares its first sample with the one before, so that an odd sample always has company.
-    collation.require(
-        [tuple(range(start, min(start + size, count))) for start in range(0, max(count - 1, 1), size - 1)], 0
-    )
-    return f"{count} samples collated"
+    pool, size = collation.pool, lab.batch_size
+    collation.require([tuple(range(min(size, len(pool))))], 0)
+    sweeps = _overlapping(range(len(pool)), size if size == 1 or pool.is_heavy else max(size, _SWEEP))
+    for suspects in filter(collation.fails, sweeps):
+        collation.require(_overlapping(suspects, size), 0)
+    return f"{len(pool)} samples collated"
 
 
 @check("pipeline", per=each_pipeline, real_data=True)
@@ -115,14 +127,29 @@ def leaves_samples(lab: Lab, subject: Subject) -> None:
     """Collating does not change the data that the data set stores.
 
     Typical cause: a collate function that pads a list or scales a tensor in place.
-    Cannot see: streams.
+    Cannot see: streams. A change that happens only once, such as a cut or a clamp, only warns.
     """
-    name, read = subject.dataset, reads.reader(lab, subject.dataset)
-    before, again = read(0, 0), read(0, 0)
-    lab.pipeline(name)([lab.read(name, index) for index in lab.pool(name).indices[: lab.batch_size]])
-    if not changed(before, again) and (spoilt := changed(before, read(0, 0))):
-        hint = "The change adds up from epoch to epoch. Build new values instead of editing the samples."
-        raise Violation(f"collating a sample changes {spoilt[0]!r} inside the data set", hint=hint)
+    pool, read = lab.pool(subject.dataset), reads.reader(lab, subject.dataset)
+    watched = range(min(len(pool), lab.batch_size, _WATCHED))
+
+    def after_collating() -> list[Fields]:
+        lab.pipeline(pool.name)([lab.read(pool.name, index) for index in pool.indices[: lab.batch_size]])
+        return [read(position, 0) for position in watched]
+
+    before, once = [read(position, 0) for position in watched], after_collating()
+    spoilt = [(at, name) for at in watched for name in changed(before[at], once[at]) if name in before[at]]
+    if not spoilt or any(changed(once[at], read(at, 0)) for at in watched for _ in range(reads.SEEDS)):
+        return  # or its reads differ anyway
+    lasting = [name for at, name in spoilt if name not in once[at] or once[at][name].numel() > before[at][name].numel()]
+    if not lasting:
+        lasting = [
+            name for first, second in zip(once, after_collating(), strict=True) for name in changed(first, second)
+        ]
+    summary = f"collating a sample changes {lasting[0] if lasting else spoilt[0][1]!r} inside the data set"
+    if lasting:
+        hint = "The change carries over to later epochs. Build new values instead of editing the samples."
+        raise Violation(summary, hint=hint)
+    warn(summary)
 
 
 @check("pipeline", per=each_pipeline, real_data=True)
@@ -132,7 +159,39 @@ def picklable(lab: Lab, subject: Subject) -> str:
     Typical cause: a lambda as a processor or collate function.
     Cannot see: workers that the config does not ask for.
     """
-    return require_picklable(lab, subject.dataset, lab.pipeline(subject.dataset), "pipeline")
+    return workers.require_picklable(lab, subject.dataset, lambda bench: bench.pipeline(subject.dataset), "pipeline")
+
+
+def _some_samples(lab: Lab, pool: Pool) -> list[Any]:
+    """Enough for statistics, in the order of their indices."""
+    count = min(len(pool), max(lab.batch_size, 8) if pool.is_heavy else _STATISTICS_SAMPLES)
+    return [pool.samples[position] for position in sorted(range(count), key=pool.indices.__getitem__)]
+
+
+def _require_no_repeat(lab: Lab, pool: Pool) -> None:
+    chains = {key: record.chain for key, record in pool.chains.items() if key in pool.columns}
+    alone = numeric(lab.batch_of(pool.name, [0])) if chains else {}
+    for key, chain in chains.items():
+        given = pool.columns[key][0]
+        # A normalizer with a range may refuse its own output.
+        if key not in alone or alone[key].numel() != given.numel() or any(map(stated_range, chain.transforms)):
+            continue
+        made = alone[key].reshape(given.shape)
+        if not close(made, given) and close(made, chain(given.clone())):
+            found = [f"the data set gives {brief(given)}", f"the batch holds   {brief(made)}"]
+            raise Violation(f"the pipeline normalises {key!r} a second time", found=found, hint="Keep one of the two.")
+
+
+def _standardising_steps(pipeline: Any) -> Iterator[tuple[Any, MultiStagePipeline]]:
+    """Each such step, with the part of the pipeline that ends in it."""
+    for at, step in enumerate(steps := sample_processors(pipeline)):
+        if standardises(step):
+            yield step, MultiStagePipeline([lambda samples: samples[0]], steps[: at + 1])
+    for at, step in enumerate(pipeline.batch_processors if isinstance(pipeline, MultiStagePipeline) else ()):
+        if standardises(step):
+            part = copy.copy(pipeline)
+            part.batch_processors = pipeline.batch_processors[: at + 1]
+            yield step, part
 
 
 @check("pipeline", per=training_only(each_pipeline), after=["normalizer::means"], real_data=True)
@@ -142,37 +201,27 @@ def normalised_once(lab: Lab, subject: Subject) -> None:
     Typical cause: the same statistics in `dataset_normalizers` and in a processor.
     Cannot see: a handwritten normalisation with other statistics.
     """
-    pool, pipeline = lab.pool(), lab.pipeline(subject.dataset)
-    alone = numeric(lab.batch_of(subject.dataset, [0]))
-    for key, record in pool.chains.items():
-        if key in alone and key in pool.columns and alone[key].numel() == (given := pool.columns[key][0]).numel():
-            made = alone[key].reshape(given.shape)
-            is_repeated = all(step.output_range is None for step in record.chain.transforms) and not close(made, given)
-            if is_repeated and close(made, record.chain(given.clone())):
-                found = [f"the data set gives {brief(given)}", f"the batch holds   {brief(made)}"]
+    pool = lab.pool()
+    _require_no_repeat(lab, pool)
+    for step, part in _standardising_steps(lab.pipeline(subject.dataset)):
+        made = [numeric(part([tree.clone(sample)])) for sample in _some_samples(lab, pool)]
+        for item in step.items:
+            rows = [channel_rows(each[item], statistic_shape(step)) for each in made if item in each]
+            measured = Standardised(step, rows, len(pool.originals))
+            is_off = measured.is_mean_beyond(FAILING_MEAN) or measured.is_deviation_beyond(FAILING_FACTOR)
+            if is_off or measured.was_given_variances:
                 raise Violation(
-                    f"the pipeline normalises {key!r} a second time", found=found, hint="Keep one of the two."
+                    f"{item!r} has mean {measured.show(measured.mean)} and deviation "
+                    f"{measured.show(measured.deviation)} after the pipeline standardises it",
+                    found=measured.to_paste(),
+                    hint="Its statistics do not fit what reaches it.",
                 )
-    if not isinstance(pipeline, MultiStagePipeline):
-        return
-    last_steps = [*pipeline.sample_processors, *pipeline.batch_processors]
-    items = [item for step in last_steps if getattr(step, "standardizes", False) for item in step.items]  # type: ignore[attr-defined]
-    for item in (item for item in items if item in alone):
-        column = _collated_alone(lab, subject.dataset)[item]
-        measured = moments([channel_rows(value, tuple(value.shape[-1:])) for value in column])
-        if (measured.mean_beyond(FAILING_MEAN) & ~measured.is_discrete).any():
-            summary = f"{item!r} has mean {brief(measured.mean)} after the pipeline standardises it, not 0"
-            raise Violation(summary, hint="Its statistics do not fit what reaches it.")
 
 
 def _collated_alone(lab: Lab, name: str) -> dict[str, list[Tensor]]:
-    def collate() -> dict[str, list[Tensor]]:
-        pool = lab.pool(name)
-        count = min(len(pool), _STATISTICS_SAMPLES if pool.largest < _LARGE_SAMPLE else lab.batch_size)
-        batches = [numeric(lab.collate(name, [sample])) for sample in pool.samples[:count]]
-        return {key: [batch[key] for batch in batches] for key in batches[0] if all(key in batch for batch in batches)}
-
-    return lab.once(("collated alone", name), collate)
+    with seeded(0):
+        batches = [numeric(lab.collate(name, [sample])) for sample in _some_samples(lab, lab.pool(name))]
+    return {key: [batch[key] for batch in batches] for key in batches[0] if all(key in batch for batch in batches)}
 
 
 @check(
@@ -190,7 +239,6 @@ def same_scale(lab: Lab, subject: Subject) -> str | None:
     sections = [lab.outline.datasets[name].get("pipeline") for name in (lab.training_set, subject.dataset)]
     if sections[0] == sections[1] and not lab.outline.has_datamodule:
         return "it shares the training pipeline"
-    train = _collated_alone(lab, lab.training_set)
-    targets = stated_roles(lab, tree.leaves(lab.batch())).targets
-    require_same_scale(train, _collated_alone(lab, subject.dataset), subject.dataset, targets)
+    train, held = (_collated_alone(lab, name) for name in (lab.training_set, subject.dataset))
+    require_same_scale(train, held, subject.dataset, lambda name: name in roles_of(lab, train).targets)
     return None

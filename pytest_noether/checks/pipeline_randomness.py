@@ -1,19 +1,61 @@
 """Random augmentation: on in training, off in evaluation, and the same for an input and its target."""
 
 import itertools
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
+from noether import tree
+from noether.core.utils.seeding import seeded
 from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab
 from pytest_noether.outline import Subject, each_dataset, each_pipeline, held_back_only, training_only
-from pytest_noether.probes import reads
-from pytest_noether.probes.layout import recollator
-from pytest_noether.probes.passes import stated_roles
-from pytest_noether.probes.randomness import private_draws, streams_reset_by
-from pytest_noether.probes.values import changed, close, numeric
+from pytest_noether.probes import reads, seeds, workers
+from pytest_noether.probes.augmentation import (
+    altered,
+    augmentation,
+    how_flipped,
+    is_noisy_copy,
+    is_the_task,
+    picture_axes,
+)
+from pytest_noether.probes.blends import blend_weights, follows, steady_fields
+from pytest_noether.probes.layout import recollator, sample_processors
+from pytest_noether.probes.randomness import streams_reset_by
+from pytest_noether.probes.roles import roles_of
+from pytest_noether.probes.rows import redrawn_mismatch, require_aligned
+from pytest_noether.probes.values import Fields, changed, close, numeric, same_values
 from pytest_noether.registry import check
+
+_GROUP, _BLENDS = 4, 8
+
+
+def _redrawn(first: Fields, other: Fields) -> list[str]:
+    """The fields that differ by more than rounding."""
+    return [
+        name
+        for name in changed(first, other)
+        if name not in first.keys() & other.keys() or not close(first[name], other[name])
+    ]
+
+
+def _is_reordered(name: str, first: Fields, other: Fields) -> bool:
+    return name in first and name in other and same_values(first[name], other[name])
+
+
+def _is_fixed_design(lab: Lab, name: str, frozen: seeds.Starts) -> bool:
+    """Whether the frozen draws only give a fixed order or projection, or change nothing."""
+    draw = reads.collator(lab, name)
+    usual = draw(0, 0)
+    for seed in range(1, 2 * reads.SEEDS):
+        with seeds.watching(frozen, seed):
+            thawed = draw(0, 0)
+        is_reordered = all(_is_reordered(key, usual, thawed) for key in _redrawn(usual, thawed))
+        if not is_reordered or augmentation(usual, thawed, lambda *_: False):
+            return seeds.projects(partial(draw, 0, 0))
+    return True
 
 
 @check("pipeline", per=training_only(each_pipeline), real_data=True)
@@ -23,20 +65,83 @@ def fresh_randomness(lab: Lab, subject: Subject) -> None:
     Typical cause: a generator made from a fixed seed on every call.
     Cannot see: noise that was drawn once in a constructor. Draws that depend on the index alone only warn.
     """
-    name, samples = subject.dataset, lab.pool().samples
-    if reset := streams_reset_by(lambda: lab.collate(name, samples[:1])):
+    pool = lab.pool()
+    collate_first, collate_last = (
+        partial(lab.collate, pool.name, [pool.samples[pool.originals[at]]]) for at in (0, -1)
+    )
+    if reset := streams_reset_by(collate_first):
         raise Violation(f"collating resets the global {next(iter(reset))} random stream", hint="Seed once, outside.")
-    draws = []
-    for sample in (samples[0], samples[0], samples[-1]):
-        with private_draws() as drawn:
-            lab.collate(name, [sample])
-        draws.append(drawn)
-    for (where, first), (_, again), (_, other) in zip(*draws, strict=False):
-        if first == again and not changed(*(numeric(lab.batch_of(name, [0], draw)) for draw in (0, 1))):
-            if first == other and len(samples) > 1:
-                hint = "A generator made from a fixed seed on each call repeats itself. Use the global one."
-                raise Violation(f"every sample gets the same random numbers in every epoch, from {where}", hint=hint)
-            warn(f"a sample gets the same random numbers in every epoch, from {where}")
+    per_sample = seeds.in_all(seeds.starts_of(collate_first), seeds.starts_of(collate_first))
+    if not per_sample:
+        return
+    for_all = seeds.in_all(per_sample, seeds.starts_of(collate_last)) if len(pool.originals) > 1 else {}
+    if for_all and not _is_fixed_design(lab, pool.name, for_all):
+        raise Violation(
+            f"every sample gets the same random numbers in every epoch, from {next(iter(for_all.values()))}",
+            hint="A generator made from a fixed seed on each call repeats itself. Use the global one.",
+        )
+    if own := [place for state, place in per_sample.items() if state not in for_all]:
+        warn(f"a sample gets the same random numbers in every epoch, from {own[0]}")
+
+
+@check("pipeline", per=training_only(each_pipeline), real_data=True)
+def workers_differ(lab: Lab, subject: Subject) -> str:
+    """In each loader worker, the pipeline draws other random numbers.
+
+    Typical cause: a generator made in the constructor of a processor, which every worker copies.
+    Cannot see: workers that the config does not ask for, streams, and systems that cannot fork.
+    """
+    pool = lab.pool()
+    if not reads.workers(lab, pool.name) or pool.is_stream:
+        return "no workers are asked for"
+    if not workers.has_own_stream(lab.pipeline(pool.name), reads.collator(lab, pool.name)):
+        return "it has no random stream of its own"
+    indices = pool.indices[: min(lab.batch_size, 2)]
+    turns = workers.run_two(reads.unread(lab), pool.name, indices, 2 * workers.TURNS, collating=True)
+    workers.require_own_numbers(turns, "pipeline")
+    return "two workers drew different numbers"
+
+
+def _processor_redraws(lab: Lab, name: str) -> Iterator[tuple[Fields, list[reads.Redraw]]]:
+    """What each sample processor is given and makes of it. Point sampling would hide an augmentation beside it."""
+    sample = lab.pool(name).samples[0]
+    for processor in sample_processors(lab.pipeline(name)):
+        results = []
+        for seed in range(2 * reads.SEEDS):
+            with seeded(seed):
+                results.append(processor(tree.clone(sample)))
+        first, *others = map(numeric, results)
+        yield numeric(sample), [(0, first, other) for other in others if changed(first, other)]
+        sample = results[0]
+
+
+def _group_redraws(lab: Lab, name: str) -> tuple[Fields, list[reads.Redraw]]:
+    """Blending shows only in a batch of several samples."""
+    pool = lab.pool(name)
+    group = range(min(len(pool), lab.batch_size, _GROUP))
+    first, *others = (numeric(lab.batch_of(name, group, draw)) for draw in range(reads.SEEDS))
+    found = [(0, first, other) for other in others if changed(first, other)]
+    columns = {key: [column[at] for at in group] for key, column in pool.columns.items()} if found else {}
+    return {key: torch.cat([part.flatten() for part in parts]) for key, parts in columns.items()}, found
+
+
+def _comes_from(given: Fields, name: str, value: Tensor) -> bool:
+    """Not so a new field, which is noise or a mask to predict, nor fewer values, which may follow from a subset."""
+    sources = {key: source.reshape(value.shape) for key, source in given.items() if source.numel() == value.numel()}
+    return name in sources or any(is_noisy_copy(source, value) for source in sources.values())
+
+
+def _is_soft_label(value: Tensor) -> bool:
+    return value.ndim == 2 and bool((value >= 0).all()) and close(value.sum(1), torch.ones(len(value)))
+
+
+def _sure_augmentation(given: Fields, found: Sequence[reads.Redraw]) -> str | None:
+    for _, first, other in found:
+        data = {name: first[name] for name in altered(first, other) if not _is_soft_label(first[name])}
+        is_from_sample = all(_comes_from(given, name, value) for name, value in data.items())
+        if is_from_sample and (kind := augmentation(data, other, lambda *_: True)):
+            return kind
+    return None
 
 
 @check("pipeline", per=held_back_only(each_pipeline), after=["dataset::not_augmented"], real_data=True)
@@ -44,52 +149,48 @@ def not_augmented(lab: Lab, subject: Subject) -> None:
     """An evaluation pipeline gives the same batch on every pass.
 
     Typical cause: the validation split takes over the training pipeline, jitter included.
-    Cannot see: a rare augmentation. Point sampling, masking and noise that is itself the task only warn.
+    Cannot see: a rare augmentation. Point sampling, masking, several views and noise that is the task only warn.
     """
     pool = lab.pool(subject.dataset)
-    for position, first, other in reads.redraws(reads.collator(lab, subject.dataset)):
-        sample = pool.fields[position % len(pool)]
-        summary, is_sure = reads.augmentation_in(first, other, sample)
-        altered = [name for name in changed(first, other) if name in first]
-        # New values may also come from fixed arithmetic on a random subset, which leaves fewer rows.
-        keeps_size = any(first[name].numel() == value.numel() for name in altered for value in sample.values())
-        is_the_task = not set(altered) & sample.keys()
-        is_reordered = all(_same_values(first[name], other[name]) for name in altered) and "mirrored" not in summary
-        if is_sure and keeps_size and not is_the_task and not is_reordered:
-            raise Violation(f"in {subject.dataset}, {summary}", hint="Give the evaluation split a pipeline of its own.")
-        if not is_reordered:
-            warn(f"in {subject.dataset}, {summary}, so its metrics vary for a fixed model")
-            return
+    found = [each for each in reads.collated_again(lab, pool.name) if _redrawn(*each[1:])]
+    trials = [(pool.fields[each[0] % len(pool)], [each]) for each in found]
+    trials += _processor_redraws(lab, pool.name) if found else [_group_redraws(lab, pool.name)]
+    found = found or trials[0][1]
+    kinds = itertools.starmap(_sure_augmentation, trials)
+    if found and not is_the_task(found) and (kind := next(filter(None, kinds), None)):
+        raise Violation(f"in {pool.name}, {kind}", hint="Give the evaluation split a pipeline of its own.")
+    if drawn := [
+        name for _, one, other in found for name in _redrawn(one, other) if not _is_reordered(name, one, other)
+    ]:
+        warn(f"in {pool.name}, {drawn[0]!r} is drawn anew on every pass, so metrics vary for a fixed model")
 
 
-def _same_values(one: Tensor, other: Tensor) -> bool:
-    return close(one.flatten().sort().values, other.flatten().sort().values)
-
-
-def _require_joint_flips(lab: Lab, draw: reads.Draw) -> None:
-    for _, first, other in reads.redraws(draw):
-        roles = stated_roles(lab, first)
-        for source, target in itertools.product(roles.inputs, roles.targets):
-            image, mask = first[source], first[target]
-            if min(image.ndim, mask.ndim) < 2 or image.shape[-2:] != mask.shape[-2:] or min(image.shape[-2:]) < 6:
+def _require_joint_flips(lab: Lab, found: Sequence[reads.Redraw]) -> None:
+    for _, first, other in found:
+        for pair in itertools.permutations(first.keys() & other.keys(), 2):
+            if not (axes := picture_axes(first[pair[0]], first[pair[1]])):
                 continue
-            ways = [reads.how_flipped(first[name], other[name], (-2, -1)) for name in (source, target)]
-            if all(ways) and not ways[0] & ways[1]:
+            ours, theirs = (how_flipped(first[name], other[name], own) for name, own in zip(pair, axes, strict=True))
+            if not ours or not theirs or ours & theirs or is_the_task(found):
+                continue
+            roles, (source, target) = roles_of(lab, first), pair
+            if source in roles.inputs and target in roles.targets:
                 raise Violation(
-                    f"between two draws of a sample {source!r} is {min(ways[0])}, but the target {target!r} is {min(ways[1])}",
+                    f"between two draws {source!r} is {min(ours)}, but the target {target!r} is {min(theirs)}",
                     hint="Draw each random flip or turn once, and apply it to both.",
                 )
 
 
 @check("dataset", per=training_only(each_dataset), real_data=True)
 def augmented_together(lab: Lab, subject: Subject) -> None:
-    """A random flip or turn of a picture is also applied to a target of the same height and width.
+    """A random flip of a picture, or a random choice of points, is the same for the input and its target.
 
-    Typical cause: the image and its mask each draw their own flip.
-    Cannot see: crops, free rotations, and coordinates as targets.
+    Typical cause: the image and its mask each draw their own flip; each getter samples its own points.
+    Cannot see: free rotations, coordinates as targets, and points that are also jittered.
     """
-    if reads.is_random(lab, subject.dataset):
-        _require_joint_flips(lab, reads.reader(lab, subject.dataset))
+    found = reads.read_again(lab, subject.dataset)
+    _require_joint_flips(lab, found)
+    require_aligned(lab, redrawn_mismatch(found, cache(lambda: roles_of(lab, found[0][1]))))
 
 
 @check("pipeline", per=training_only(each_pipeline), real_data=True)
@@ -99,42 +200,18 @@ def mixed_together(lab: Lab, subject: Subject) -> None:
     Typical cause: mixup that draws one permutation for the inputs and another for the labels.
     Cannot see: batches that carry the weights or partners in further fields.
     """
-    collate = recollator(lab, subject.dataset)
-    _require_joint_flips(lab, reads.collator(lab, subject.dataset))
-    group = range(min(len(lab.pool()), 4))
+    _require_joint_flips(lab, reads.collated_again(lab, subject.dataset))
+    collate, group = recollator(lab, subject.dataset), range(min(len(lab.pool()), lab.batch_size, _GROUP))
     if not collate.is_random:
         return
-    given = [numeric(collate.sample(position)) for position in group]
-    for _ in range(4):
-        batch = numeric(collate(group))
-        if batch.keys() - given[0].keys():
-            raise NotApplicable("the batch has fields that may say how it was mixed")
-        roles, originals = stated_roles(lab, batch), {name: [sample[name] for sample in given] for name in batch}
+    given, made = numeric(collate.sample(0)), collate.alone(0)
+    if len(made.keys() - given.keys()) > len(given.keys() - made.keys() - {"index"}):
+        raise NotApplicable("the batch has fields that may say how it was mixed")
+    alone, roles = steady_fields(collate, group), roles_of(lab, made)
+    for batch in (numeric(collate(group)) for _ in range(_BLENDS)):
         for source, target in itertools.product(roles.inputs, roles.targets):
-            weights = _blend_weights(originals[source], batch[source])
-            if weights is None or len({part.shape for part in originals[target]}) > 1:
-                continue
-            expected = weights @ torch.stack(originals[target]).reshape(len(group), -1).double()
-            if expected.numel() == batch[target].numel() and not close(
-                expected.float(), batch[target].reshape(expected.shape).float(), 1e-3
-            ):
-                hint = "Use one permutation and one weight for both."
-                raise Violation(
-                    f"{source!r} is blended or shuffled in one way, and the target {target!r} in another", hint=hint
-                )
-
-
-def _blend_weights(samples: list[Tensor], batch: Tensor) -> Tensor | None:
-    """The weights that make each row of the batch from the samples, if there are any and they average."""
-    if (
-        len({s.shape for s in samples}) > 1
-        or batch.shape != (len(samples), *samples[0].shape)
-        or samples[0].numel() <= len(samples)
-    ):
-        return None
-    basis, rows = torch.stack(samples).flatten(1).double(), batch.flatten(1).double()
-    if not (basis.isfinite().all() and rows.isfinite().all()) or torch.linalg.matrix_rank(basis) < len(samples):
-        return None
-    weights: Tensor = rows @ torch.linalg.pinv(basis)
-    is_average = weights.min() > -1e-3 and (weights.sum(1) - 1).abs().max() < 1e-3
-    return weights if is_average and close((weights @ basis).float(), rows.float()) else None
+            is_known = {source, target} <= alone.keys() & batch.keys()
+            weights = blend_weights(alone[source], batch[source]) if is_known else None
+            if weights is not None and not follows(weights, alone[target], batch[target]):
+                summary = f"{source!r} is blended or shuffled in one way, and the target {target!r} in another"
+                raise Violation(summary, hint="Use one permutation and one weight for both.")

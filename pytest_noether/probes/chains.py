@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from noether import tree
 from noether.data import ComposePreProcess
+from pytest_noether.probes.statistics import channel_rows, statistic_shape
+from pytest_noether.probes.values import as_tensor
 
-_WHOLE_INPUTS, _ROWS_PER_CALL = 4, 512
+_MOST_INPUTS, _MOST_INPUT_VALUES = 64, 2**12
 
 
 @dataclass
@@ -25,15 +27,12 @@ class ChainRecord:
     """For each step that describes its output: that output in every call, as rows by channels."""
 
 
-def channel_rows(value: Tensor, statistic_shape: tuple[int, ...]) -> Tensor:
-    """A bounded number of rows, with one column for each entry of a statistic that broadcasts over the value."""
-    axes = [value.ndim - len(statistic_shape) + axis for axis, size in enumerate(statistic_shape) if size > 1]
-    last = list(range(value.ndim - len(axes), value.ndim))
-    moved = value if axes == last else value.movedim(axes, last)
-    rows = moved.reshape(-1, int(torch.Size(statistic_shape).numel()))
-    if len(rows) > _ROWS_PER_CALL:  # at random, since a stride could follow the columns of an image
-        rows = rows[torch.randint(len(rows), (_ROWS_PER_CALL,), generator=torch.Generator().manual_seed(len(rows)))]
-    return rows.detach().clone()
+def standardises(step: Any) -> bool:
+    return bool(getattr(step, "standardizes", False))
+
+
+def stated_range(step: Any) -> tuple[float, float] | None:
+    return getattr(step, "output_range", None)
 
 
 class _Recorder(ComposePreProcess):
@@ -41,21 +40,25 @@ class _Recorder(ComposePreProcess):
         super().__init__(record.chain.transforms, record.chain.normalization_key)
         self._record = record
         self._last: Any = None
+        self._kept_values = 0
+        self._shapes = {
+            position: statistic_shape(step) if standardises(step) else ()
+            for position, step in enumerate(self.transforms)
+            if standardises(step) or stated_range(step)
+        }
 
     def __call__(self, x: Any) -> Any:
-        record = self._record
+        record, given = self._record, x
         record.calls += 1
         record.repeats += x is self._last
-        if len(record.inputs) < _WHOLE_INPUTS:
-            record.inputs.append(x.detach().clone() if isinstance(x, Tensor) else x)
-        given = x
+        has_room = len(record.inputs) < _MOST_INPUTS and self._kept_values < _MOST_INPUT_VALUES
+        if has_room and (values := as_tensor(x)) is not None:
+            record.inputs.append(tree.clone(x))
+            self._kept_values += values.numel()
         for position, step in enumerate(self.transforms):
             x = step(x)
-            if isinstance(x, Tensor) and (getattr(step, "standardizes", False) or getattr(step, "output_range", None)):
-                shape = tuple(step.mean.shape) if step.standardizes else tuple(x.shape[-1:])  # type: ignore[attr-defined]
-                record.steps.setdefault(position, []).append(
-                    channel_rows(x, shape if step.standardizes or x.ndim > 1 else ())
-                )
+            if position in self._shapes and (values := as_tensor(x)) is not None:
+                record.steps.setdefault(position, []).append(channel_rows(values, self._shapes[position]))
         self._last = None if x is given else x
         return x
 
@@ -69,3 +72,20 @@ def recording_chains(dataset: Any) -> Iterator[dict[str, ChainRecord]]:
         yield records
     finally:
         chains.update({key: record.chain for key, record in records.items()})
+
+
+@contextlib.contextmanager
+def keys_applied() -> Iterator[set[str | None]]:
+    """The keys of all chains that run in a block, even inside the constructor that makes them."""
+    keys: set[str | None] = set()
+    original = ComposePreProcess.__call__
+
+    def call(self: ComposePreProcess, x: Any) -> Any:
+        keys.add(self.normalization_key)
+        return original(self, x)
+
+    ComposePreProcess.__call__ = call  # type: ignore[method-assign]
+    try:
+        yield keys
+    finally:
+        ComposePreProcess.__call__ = original  # type: ignore[method-assign]

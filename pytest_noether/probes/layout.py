@@ -1,7 +1,9 @@
 """Where each sample sits in a batch or an output: stacked, padded or concatenated."""
 
 import copy
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,23 +15,29 @@ from noether.data import MultiStagePipeline
 from noether.diagnosis import blame
 from pytest_noether.findings import NotApplicable
 from pytest_noether.lab import Lab
-from pytest_noether.probes.randomness import draws_random_numbers
-from pytest_noether.probes.values import changed, close, numeric
+from pytest_noether.probes.randomness import global_states
+from pytest_noether.probes.state import generator_states
+from pytest_noether.probes.values import Fields, changed, close, numeric
 
 PER_SAMPLE = "one entry per sample"
 _MOST_ROW_PAIRS = 2**24
+_REPEATS = 4
+"""A generator that cannot be inspected shows only in its results, and may leave some batches alone."""
+
+
+@lru_cache(maxsize=4096)
+def outside_lists(name: str) -> str:
+    """A leaf's name up to its first position in a nested list."""
+    first, *rest = name.split(".")
+    return ".".join([first, *itertools.takewhile(lambda part: not part.isdigit(), rest)])
 
 
 def skeleton(value: Any, samples: int) -> dict[str, Any]:
     """The leaves of a batch or an output, with each nested list as one: its length may be the number of samples."""
     if isinstance(value, list) and len(value) == samples and not any(isinstance(item, Tensor) for item in value[:1]):
         return {tree.ROOT: PER_SAMPLE}
-    found = {}
-    for name, leaf in tree.leaves(value).items():
-        first, *rest = name.split(".")
-        cut = next((depth for depth, part in enumerate(rest) if part.isdigit()), None)
-        found[name if cut is None else ".".join([first, *rest[:cut]])] = leaf if cut is None else PER_SAMPLE
-    return found
+    leaves = tree.leaves(value).items()
+    return {outside_lists(name): leaf if outside_lists(name) == name else PER_SAMPLE for name, leaf in leaves}
 
 
 def joining_axis(whole: Tensor, alone: Sequence[Tensor]) -> int | None:
@@ -42,7 +50,7 @@ def joining_axis(whole: Tensor, alone: Sequence[Tensor]) -> int | None:
 
 
 def pieces(whole: Tensor, alone: Sequence[Tensor], axis: int) -> Sequence[Tensor]:
-    return whole.split([part.shape[axis] for part in alone], dim=axis)
+    return torch.split(whole, [part.shape[axis] for part in alone], dim=axis)
 
 
 def unpadded(piece: Tensor, shape: Sequence[int]) -> list[Tensor]:
@@ -74,6 +82,12 @@ def holds_rows_elsewhere(whole: Tensor, alone: Tensor, axis: int, at_least: floa
     return False
 
 
+def sample_processors(pipeline: Any) -> list[Callable[[Any], Any]]:
+    """The steps that are known to run on each sample by itself, before anything else."""
+    is_staged = isinstance(pipeline, MultiStagePipeline) and type(pipeline).__call__ is MultiStagePipeline.__call__
+    return list(pipeline.sample_processors) if is_staged else []
+
+
 class Recollator:
     """Makes batches of pool positions in which a sample is the same whatever its company.
 
@@ -81,19 +95,30 @@ class Recollator:
     """
 
     def __init__(self, lab: Lab, name: str) -> None:
-        self._lab, self._pool, self._processed = lab, lab.pool(name), dict[int, Any]()
-        self._collate, self._processors = lab.pipeline(name), []
-        if (
-            isinstance(self._collate, MultiStagePipeline)
-            and type(self._collate).__call__ is MultiStagePipeline.__call__
-        ):
+        self._lab, self._pool = lab, lab.pool(name)
+        self._collate: Any = lab.pipeline(name)
+        self._processors = sample_processors(self._collate)
+        self._processed: dict[int, Any] = {}
+        self._alone: dict[int, Fields] = {}
+        if self._processors:
             self._collate = copy.copy(self._collate)
-            self._processors, self._collate.sample_processors = self._collate.sample_processors, []
-        pair = (0, 1 % len(self._pool))
-        self.sample(pair[0]), self.sample(pair[1])
-        self.is_random = draws_random_numbers(lambda: self(pair)) or bool(
-            changed(numeric(self(pair)), numeric(self(pair)))
-        )
+            self._collate.sample_processors = []
+        self.is_random = self._draws_random_numbers([position % len(self._pool) for position in range(2)])
+
+    def _draws_random_numbers(self, pair: list[int]) -> bool:
+        pair = pair[: self._lab.batch_size]
+        for position in pair:
+            self.sample(position)
+        before = global_states(), generator_states(self._collate)
+        first, *others = (numeric(self(pair)) for _ in range(_REPEATS))
+        after = global_states(), generator_states(self._collate)
+        return before != after or any(changed(first, other) for other in others)
+
+    def alone(self, position: int) -> Fields:
+        """The numbers of a batch of this sample only."""
+        if position not in self._alone:
+            self._alone[position] = numeric(self([position]))
+        return self._alone[position]
 
     def sample(self, position: int) -> Any:
         """A sample as the collators get it."""
@@ -119,9 +144,8 @@ class SteadyBatches:
 
     def __init__(self, lab: Lab, count: int) -> None:
         pool, self._recollate = lab.pool(), recollator(lab, lab.training_set)
-        by_size = sorted(range(len(pool)), key=lambda p: sum(value.numel() for value in pool.fields[p].values()))
         count = min(count, len(pool))
-        self.positions = [by_size[round(i * (len(pool) - 1) / max(count - 1, 1))] for i in range(count)]
+        self.positions = [pool.by_size[round(i * (len(pool) - 1) / max(count - 1, 1))] for i in range(count)]
         """From the smallest sample to the largest."""
         self._whole = self._recollate(self.positions) if self._recollate.is_random else None
         if any(t.ndim and len(t) != count for t in tree.tensors(self._whole).values()):

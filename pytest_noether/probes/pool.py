@@ -2,9 +2,10 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any, Literal
 
 from torch import Tensor
@@ -14,11 +15,16 @@ from noether import tree
 from noether.core.utils.seeding import derive_seed
 from noether.development.bench import Bench
 from noether.diagnosis import blame
-from pytest_noether.findings import warn
+from pytest_noether.findings import Violation, warn
 from pytest_noether.probes.chains import ChainRecord, recording_chains
-from pytest_noether.probes.values import digest, numeric
+from pytest_noether.probes.randomness import global_states
+from pytest_noether.probes.values import Fields, digest, numbers_among
 
 MAX_SAMPLES, MAX_BYTES, MAX_SECONDS = 1024, 256 * 2**20, 30
+_LARGE_SAMPLE = 2**16
+_OWN_INDEX = "index"
+_TELLING_RUN = 8
+"""With fewer samples, a label may equal the index by chance."""
 
 
 @dataclass
@@ -29,37 +35,106 @@ class Pool:
     is_stream: bool
     indices: list[int] = field(default_factory=list)
     samples: list[Any] = field(default_factory=list)
-    fields: list[dict[str, Tensor]] = field(default_factory=list)
+    leaves: list[dict[str, Any]] = field(default_factory=list)
+    fields: list[Fields] = field(default_factory=list)
     """The numbers of each sample, as tensors."""
+    gaps: list[int] = field(default_factory=list)
+    """The indices that gave `None`, which a collate function may filter out. They are not among the samples."""
     chains: dict[str, ChainRecord] = field(default_factory=dict)
     """What went through each normalizer while the samples were read."""
+    drew_random_numbers: bool = False
 
     def __len__(self) -> int:
         return len(self.samples)
 
+    def add(self, index: int, sample: Any) -> int:
+        """Keeps a copy, and returns the bytes that its numbers take."""
+        if sample is None:
+            self.gaps.append(index)
+            return 0
+        self.indices.append(index)
+        self.samples.append(tree.clone(sample))
+        self.leaves.append(tree.leaves(self.samples[-1]))
+        self.fields.append(numbers_among(self.leaves[-1]))
+        return sum(value.nbytes for value in self.fields[-1].values())
+
+    @property
+    def reads(self) -> int:
+        return len(self) + len(self.gaps)
+
     @property
     def is_complete(self) -> bool:
-        return len(self) == self.length
+        return self.reads == self.length
 
     @cached_property
     def columns(self) -> dict[str, list[Tensor]]:
         """The numeric fields that every sample has, other than its own index."""
-        shared = set.intersection(*(set(each) for each in self.fields)) - {"index"} if self.fields else set()
+        shared = set.intersection(*map(set, self.fields)) - {_OWN_INDEX} if self.fields else set()
         return {name: [each[name] for each in self.fields] for name in sorted(shared)}
+
+    @cached_property
+    def counters(self) -> set[str]:
+        """The columns that only repeat the index, and so say nothing of a sample's content."""
+        candidates = self.columns if len(self) >= _TELLING_RUN else {}
+        return {name for name in candidates if all(map(_is_number, candidates[name], self.indices))}
 
     @cached_property
     def digests(self) -> dict[str, list[bytes]]:
         return {name: [digest(value) for value in column] for name, column in self.columns.items()}
 
     @cached_property
+    def texts(self) -> dict[str, list[Hashable]]:
+        """The strings, and lists of strings, that every sample has."""
+        names = [name for name in self.leaves[0] if all(_is_text(each.get(name)) for each in self.leaves)]
+        return {name: [repr(each[name]) for each in self.leaves] for name in names}
+
+    @cached_property
+    def has_unseen_parts(self) -> bool:
+        """Whether samples hold something that is neither in `columns` nor in `texts`, such as an object."""
+        seen = {_OWN_INDEX, *self.columns, *self.texts}
+        return any(leaf is not None and name not in seen for each in self.leaves for name, leaf in each.items())
+
+    def identities(self, names: Collection[str]) -> list[tuple[Hashable, ...]]:
+        """For each sample, a value that is equal for samples that agree in these columns and texts."""
+        parts = [self.digests[name] if name in self.columns else self.texts[name] for name in names]
+        return list(zip(*parts, strict=True)) if parts else [()] * len(self)
+
+    @cached_property
+    def originals(self) -> list[int]:
+        """One position for each sample of the innermost data set, which a wrapper may repeat."""
+        own = [each.get(_OWN_INDEX) for each in self.fields]
+        keys = [int(index) if index is not None and index.ndim == 0 else -1 - at for at, index in enumerate(own)]
+        return list({key: position for position, key in enumerate(keys)}.values())
+
+    @cached_property
     def largest(self) -> int:
         """The most numbers in one field of one sample."""
-        return max((value.numel() for column in self.columns.values() for value in column), default=0)
+        return max((value.numel() for each in self.fields for value in each.values()), default=0)
 
-    def describe(self, positions: Any) -> str:
+    @property
+    def is_heavy(self) -> bool:
+        """Whether its samples are so large that checks try fewer batches."""
+        return self.largest > _LARGE_SAMPLE
+
+    @cached_property
+    def by_size(self) -> list[int]:
+        """The positions, from the smallest sample to the largest."""
+        return sorted(range(len(self)), key=lambda at: sum(value.numel() for value in self.fields[at].values()))
+
+    def describe(self, positions: Iterable[int]) -> str:
         indices = [self.indices[position % len(self)] for position in positions]
         shown = ", ".join(map(str, indices[:8])) + (f" and {len(indices) - 8} more" if len(indices) > 8 else "")
         return f"{'index' if len(indices) == 1 else 'indices'} {shown} of {self.name}"
+
+
+def _is_number(value: Tensor, number: int) -> bool:
+    return value.numel() == 1 and not value.is_floating_point() and int(value) == number
+
+
+def _is_text(leaf: Any) -> bool:
+    if isinstance(leaf, list | tuple):
+        return all(isinstance(item, str) for item in leaf)
+    return isinstance(leaf, str | bytes | PurePath)
 
 
 def spread(length: int, seed: int) -> Iterator[int]:
@@ -78,30 +153,33 @@ def read_pool(bench: Bench, name: str, wanted: int | Literal["all"] | None) -> P
     is_stream = isinstance(dataset, IterableDataset)
     pool = Pool(name, None if is_stream else len(dataset), is_stream)
     limit = MAX_SAMPLES if wanted is None else None if wanted == "all" else wanted
-    size, start = 0, time.monotonic()
+    size, start, streams = 0, time.monotonic(), global_states()
     with recording_chains(dataset) as pool.chains:
         for index, sample in _read(bench, pool):
-            pool.indices.append(index)
-            pool.samples.append(tree.clone(sample))
-            pool.fields.append(numeric(pool.samples[-1]))
-            size += sum(value.nbytes for value in pool.fields[-1].values())
-            if len(pool) == limit or (wanted is None and size > MAX_BYTES and len(pool) >= bench.batch_size):
+            size += pool.add(index, sample)
+            if pool.reads == limit or (wanted is None and size > MAX_BYTES and len(pool) >= bench.batch_size):
                 break
             if wanted is None and time.monotonic() - start > MAX_SECONDS and not pool.is_complete:
                 warn(
-                    f"reading {name} is slow: stopped after {len(pool)} samples in {MAX_SECONDS} s. "
-                    f"Pass --noether-samples={len(pool)} to get the same samples on every machine."
+                    f"reading {name} is slow: stopped after {pool.reads} samples in {MAX_SECONDS} s. "
+                    f"Pass --noether-samples={pool.reads} to get the same samples on every machine."
                 )
                 break
         else:
-            pool.length = len(pool)
+            pool.length = pool.reads
+    if not pool.samples:
+        raise Violation(f"none of the {pool.reads} reads of {name} gave a sample", hint="Look for a missing `return`.")
+    pool.drew_random_numbers = global_states() != streams
     return pool
 
 
 def _read(bench: Bench, pool: Pool) -> Iterator[tuple[int, Any]]:
-    if pool.length is not None:
-        for index in spread(pool.length, derive_seed(bench.config.seed, "spread")):
-            yield index, bench.read(pool.name, index)
+    dataset, at = bench.dataset(pool.name), bench.dataset_key(pool.name, "kind")
+    if pool.length is None:
+        with blame(at, f"iterating over {pool.name}"):
+            yield from enumerate(dataset)
         return
-    with blame(bench.dataset_key(pool.name, "kind"), f"iterating over {pool.name}"):
-        yield from enumerate(bench.dataset(pool.name))
+    for index in spread(pool.length, derive_seed(bench.config.seed, "spread")):
+        with blame(at, f"reading index {index} of {pool.name}"):
+            sample = dataset[index]
+        yield index, sample

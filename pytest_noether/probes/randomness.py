@@ -1,15 +1,14 @@
 """Whether code draws random numbers, and from where."""
 
-import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from noether.core.utils.seeding import seeded
-from pytest_noether.probes.ops import RANDOM, Op, OpTrace
+from pytest_noether.probes.ops import Op, OpTrace
 from pytest_noether.probes.values import digest
 
 _DROPOUT_RATE_AT = {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_attention_forward": (10, "dropout_p")}
@@ -26,12 +25,6 @@ def global_states() -> dict[str, Any]:
     }
 
 
-def draws_random_numbers(code: Callable[[], Any]) -> bool:
-    before = global_states()
-    code()
-    return global_states() != before
-
-
 def streams_reset_by(code: Callable[[], Any]) -> dict[str, Any]:
     """The global streams that end in the same state whatever they began with, each with that state."""
     ends = []
@@ -40,34 +33,6 @@ def streams_reset_by(code: Callable[[], Any]) -> dict[str, Any]:
             code()
             ends.append(global_states())
     return {name: state for name, state in ends[0].items() if state == ends[1][name]}
-
-
-@contextlib.contextmanager
-def private_draws() -> Iterator[list[tuple[str, Any]]]:
-    """What identifies each random draw of a block: torch's values, and the seed of each new NumPy or Python generator."""
-    draws: list[tuple[str, Any]] = []
-    default_rng, python_seed = np.random.default_rng, random.Random.seed
-
-    def new_generator(seed: Any = None) -> Any:
-        generator = default_rng(seed)
-        draws.append(("numpy.random.default_rng", repr(generator.bit_generator.state)))
-        return generator
-
-    def seed_python(self: random.Random, *args: Any, **kwargs: Any) -> None:
-        python_seed(self, *args, **kwargs)
-        draws.append(("random.Random", self.getstate()))
-
-    np.random.default_rng, random.Random.seed = new_generator, seed_python  # type: ignore[assignment, method-assign]
-    try:
-        with OpTrace() as trace:
-            yield draws
-    finally:
-        np.random.default_rng, random.Random.seed = default_rng, python_seed  # type: ignore[method-assign]
-    for op in trace.ops:
-        # A fixed permutation or projection is a design, not an augmentation.
-        is_fixture = op.name == "randperm" or any(r.name in ("matmul", "linear", "mm") for r in trace.readers(op))
-        if op.name in RANDOM and not is_fixture:
-            draws.append((str(op), digest(op.result)))
 
 
 def is_dropout(op: Op, trace: OpTrace) -> bool:

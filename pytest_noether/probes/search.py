@@ -53,9 +53,18 @@ def smallest_batch(
     """The smallest failing batch of distinct candidates, if one in `first` or one of the drawn ones fails."""
     from hypothesis import strategies
 
-    known = next((batch for batch in first if fails(batch)), None)
-    among, largest = (candidates, sizes[-1]) if known is None else (known, len(known))
-    if len(among) < sizes[0] or (known is None and not examples):
-        return known
-    drawn = strategies.lists(strategies.sampled_from(among), min_size=sizes[0], max_size=largest, unique=True)
-    return smallest(drawn.map(tuple), fails, examples if known is None else 40) or known
+    worst = next((batch for batch in first if fails(batch)), None)
+    if worst is None and examples and len(candidates) >= sizes[0]:
+        drawn = strategies.lists(
+            strategies.sampled_from(candidates), min_size=sizes[0], max_size=sizes[-1], unique=True
+        )
+        worst = smallest(drawn.map(tuple), fails, examples)
+    return None if worst is None else _without_bystanders(worst, sizes[0], fails)
+
+
+def _without_bystanders(batch: Positions, fewest: int, fails: Callable[[Positions], Any]) -> Positions:
+    """Drops each sample that the failure does not need, the last first."""
+    for slot in reversed(range(len(batch))):
+        if len(batch) > fewest and fails(smaller := batch[:slot] + batch[slot + 1 :]):
+            batch = smaller
+    return batch

@@ -1,6 +1,7 @@
 """Notice when an object's state changes, by digests instead of copies."""
 
 import logging
+import math
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -68,18 +69,25 @@ def generator_state(generator: Any) -> Any:
     return digest(generator.get_state()) if isinstance(generator, torch.Generator) else generator.getstate()
 
 
-def stored(owner: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Fingerprints of an object's numbers, and the states of its own generators. Of a long array, the first rows."""
-    data, generators = {}, {}
+def _first_rows(value: Any) -> Any:
+    is_dense = isinstance(value, np.ndarray) or (value.layout == torch.strided and not value.is_nested)
+    if not is_dense or not value.ndim:
+        return value
+    return value[: max(1, _DIGEST_UP_TO // max(math.prod(value.shape[1:]), 1))]
+
+
+def generator_states(owner: Any) -> dict[str, Any]:
+    """The states of the random generators that an object holds."""
+    held = ((path, value) for path, value in attributes(owner) if isinstance(value, GENERATORS))
+    return {path: generator_state(value) for path, value in held if not isinstance(value, random.SystemRandom)}
+
+
+def stored(owner: Any) -> dict[str, Any]:
+    """An object's integers as they are, and fingerprints of its other numbers. Of a long array, the first rows."""
+    data: dict[str, Any] = {}
     for path, value in attributes(owner):
-        if isinstance(value, GENERATORS):
-            if not isinstance(value, random.SystemRandom):
-                generators[path] = generator_state(value)
-        elif isinstance(value, int | float):
-            data[path] = repr(value)
-        else:
-            rows = max(1, _DIGEST_UP_TO * len(value) // max(int(np.prod(value.shape)), 1)) if value.ndim else None
-            is_dense = isinstance(value, np.ndarray) or value.layout == torch.strided
-            head = as_tensor(value[:rows] if rows else value) if is_dense else None
-            data[path] = None if head is None else fingerprint(head)
-    return data, generators
+        if isinstance(value, int | float):
+            data[path] = value if isinstance(value, int) else repr(value)
+        elif not isinstance(value, GENERATORS) and (head := as_tensor(_first_rows(value))) is not None:
+            data[path] = fingerprint(head)
+    return data

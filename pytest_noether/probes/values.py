@@ -6,37 +6,59 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from noether import tree
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 _NUMBERS = (bool, int, float, np.number, np.bool_)
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+"""Torch computes little with these."""
+
+Fields = dict[str, Tensor]
 
 
 def as_tensor(leaf: Any) -> Tensor | None:
-    """A tensor, array, number or list of numbers as a dense, real tensor on the CPU."""
-    if isinstance(leaf, _NUMBERS) or (isinstance(leaf, list) and leaf and all(isinstance(v, _NUMBERS) for v in leaf)):
-        leaf = np.asarray(leaf)
-    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-        is_unsigned = leaf.dtype.kind == "u" and leaf.itemsize > 1  # torch computes little with these
-        leaf = torch.from_numpy(np.require(leaf, np.int64 if is_unsigned else leaf.dtype.newbyteorder("="), "CW"))
-    if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_nested or leaf.is_meta:
+    """A tensor, array, picture, number or list of numbers as a dense, real tensor on the CPU."""
+    if not isinstance(leaf, Tensor):
+        is_list = isinstance(leaf, list) and leaf and all(isinstance(item, _NUMBERS) for item in leaf)
+        if not (is_list or isinstance(leaf, _NUMBERS) or hasattr(type(leaf), "__array_interface__")):
+            return None
+        array = np.asarray(leaf)
+        if array.dtype.kind not in "biufc" or array.dtype.type in (np.longdouble, np.clongdouble):
+            return None
+        if not (array.flags.carray and array.dtype.isnative) or min(array.strides, default=0) < 0:
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
+        leaf = torch.from_numpy(array)
+    tensor: Tensor = leaf
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return None
-    if leaf.is_complex():
-        leaf = torch.view_as_real(leaf.resolve_conj())
-    return leaf.detach().cpu() if leaf.requires_grad or not leaf.is_cpu else leaf
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    elif tensor.dtype in _WIDE_UNSIGNED:
+        tensor = tensor.long()
+    elif tensor.itemsize == 1 and tensor.is_floating_point():
+        tensor = tensor.float()
+    return tensor.detach().cpu() if tensor.requires_grad or not tensor.is_cpu else tensor
 
 
-def numeric(values: Any) -> dict[str, Tensor]:
-    converted = {name: as_tensor(leaf) for name, leaf in tree.leaves(values).items()}
-    return {name: tensor for name, tensor in converted.items() if tensor is not None}
+def numeric(values: Any) -> Fields:
+    return numbers_among(tree.leaves(values))
+
+
+def numbers_among(leaves: Mapping[str, Any]) -> Fields:
+    return {name: tensor for name, leaf in leaves.items() if (tensor := as_tensor(leaf)) is not None}
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """For arithmetic on small data, where torch's threads cost far more than they save on a busy machine."""
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
 def digest(tensor: Tensor) -> bytes:
     """Equal for tensors of the same shape and bits."""
-    dense = tensor.detach().cpu().contiguous()
-    array = (dense.view(torch.int16) if dense.dtype is torch.bfloat16 else dense).numpy()
+    array = as_array(tensor.contiguous())
     return hashlib.sha1(array.data if array.size else b"", usedforsecurity=False).digest() + repr(array.shape).encode()
 
 
@@ -49,9 +71,9 @@ def identical(one: Tensor, other: Tensor) -> bool:
     """Equal in shape and in every value, where NaN equals NaN."""
     if one.shape != other.shape:
         return False
-    return torch.equal(one, other) or (
-        one.is_floating_point() and bool(((one == other) | (one.isnan() & other.isnan())).all())
-    )
+    if torch.equal(one, other):
+        return True
+    return one.is_floating_point() and bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 def differences(one: Tensor, other: Tensor) -> Tensor:
@@ -92,6 +114,11 @@ def is_finite(tensor: Tensor) -> bool:
 def variety(tensor: Tensor) -> int:
     """How many different values are among the first few thousand."""
     return len(tensor.flatten()[:4096].unique())
+
+
+def same_values(one: Tensor, other: Tensor) -> bool:
+    """Whether both hold the same values, in any order."""
+    return identical(one.flatten().sort().values, other.flatten().sort().values)
 
 
 def brief(tensor: Tensor, limit: int = 6) -> str:

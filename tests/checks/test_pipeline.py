@@ -1,0 +1,147 @@
+import pytest
+import torch
+from torch.utils.data import default_collate
+
+from tests.checks.data_parts import (
+    HELD_BACK,
+    MEAN,
+    STD,
+    accepted,
+    cloud,
+    clouds,
+    collated,
+    config,
+    learner,
+    noise,
+    only_failure,
+    picture,
+    standardise,
+    steps,
+    table,
+    tokens,
+    verdicts,
+)
+
+
+def test_a_bare_squeeze():
+    text = only_failure("pipeline::shapes[train]", collated(picture, lambda samples: torch.stack(samples).squeeze()))
+    assert "a batch of 1 has 'value' as float32[3, 8, 8], where a full batch has float32[8, 3, 8, 8]" in text
+
+
+def test_unequal_sizes_shrink_to_a_pair():
+    text = only_failure("pipeline::shapes[train]", collated(tokens, default_collate))
+    assert "the smallest such batch is indices 0, 23 of train" in text
+
+
+def test_unequal_sizes_in_batches_of_one():
+    assert not accepted(collated(tokens, default_collate, batch_size=1))
+
+
+def test_a_key_that_only_some_batches_have():
+    def collate(samples):
+        return default_collate(samples) | ({"pairs": torch.ones(1)} if len(samples) > 1 else {})
+
+    assert "a batch of 1 lacks the key 'pairs'" in only_failure("pipeline::shapes[train]", collated(cloud, collate))
+
+
+def test_a_key_that_the_model_asks_for():
+    document = collated(cloud, lambda samples: {"y": default_collate(samples)["y"]}, **learner(3, 2))
+    document["model"]["forward_properties"] = ["x"]
+    assert "the batch has no 'x'" in only_failure("pipeline::shapes[train]", document)
+
+
+def detection(index):
+    return noise(index, 3, 6 + index % 3, 8), {"boxes": noise(index, index % 3, 4), "name": str(index)}
+
+
+@pytest.mark.parametrize("batch_size", [2, 8])
+@pytest.mark.parametrize(
+    ("read", "collate"),
+    [
+        (detection, lambda samples: samples),
+        (tokens, lambda samples: samples),
+        (tokens, lambda samples: tuple(samples)),
+        (detection, lambda samples: tuple(zip(*samples, strict=True))),
+        (lambda i: (cloud(i), i % 2), default_collate),
+        (lambda i: (f"sentence {i}", i % 2), default_collate),
+        (lambda i: ([picture(i), -picture(i)], i % 2), default_collate),
+    ],
+    ids=["samples", "tensors", "tuple", "detection", "dict first", "text first", "list first"],
+)
+def test_batches_that_hold_lists(read, collate, batch_size):
+    assert not accepted(collated(read, collate, batch_size=batch_size))
+
+
+def test_a_rare_sample_that_cannot_be_collated():
+    def collate(samples):
+        return torch.stack([sample[:16] for sample in samples])
+
+    document = collated(lambda i: noise(i, 9 if i == 77 else 20 + i % 7), collate, 300)
+    failed = {name: each for name, each in verdicts(document).items() if each.outcome == "failed"}
+    assert list(failed) in (["pipeline::every_sample[train]"], ["pipeline::shapes[train]"])
+    assert "77" in failed.popitem()[1].diagnosis.render().partition("the smallest such batch is")[2]
+
+
+def test_a_collator_with_room_for_one_batch():
+    def collate(samples):
+        return torch.empty(8, 3, 8, 8)[: len(samples)].copy_(torch.stack(samples))
+
+    assert not accepted(collated(picture, collate, 64))
+
+
+def stored(collate, make=picture):
+    data = {i: {"x": make(i), "y": i % 2} for i in range(24)}
+    return config(table(lambda _, i: data[i], data=1, pipeline={"kind": collate}))
+
+
+def pads_in_place(samples):
+    longest = max(len(sample["x"]) for sample in samples)
+    for sample in samples:
+        sample["x"] += [0] * (longest - len(sample["x"]))
+    return torch.tensor([sample["x"] for sample in samples])
+
+
+@pytest.mark.parametrize(
+    ("collate", "make", "name"),
+    [
+        (lambda samples: torch.stack([s["x"].mul_(2) for s in samples]), picture, "x"),
+        (pads_in_place, lambda i: tokens(i).tolist(), "x"),
+        (lambda samples: torch.tensor([s.pop("y") for s in samples]), picture, "y"),
+    ],
+)
+def test_a_collator_that_edits_the_stored_samples(collate, make, name):
+    assert f"changes {name!r} inside" in only_failure("pipeline::leaves_samples[train]", stored(collate, make))
+
+
+def test_edits_that_do_no_harm():
+    assert "changes 'x'" in accepted(stored(lambda samples: torch.stack([s["x"].clamp_(-1, 1) for s in samples])))
+    assert not accepted(collated(picture, lambda samples: torch.stack([sample.mul_(2) for sample in samples])))
+
+
+def test_a_lambda_as_the_collator():
+    document = collated(picture, lambda samples: torch.stack(samples), num_workers=2)
+    assert "the pipeline cannot be sent" in only_failure("pipeline::picklable[train]", document)
+    assert not accepted(collated(picture, default_collate, num_workers=2))
+
+
+def test_the_same_statistics_in_the_data_set_and_the_pipeline():
+    section = clouds(dataset_normalizers={"x": standardise()}, pipeline=steps(mean=MEAN, std=STD))
+    assert "'x' a second time" in only_failure("pipeline::normalised_once[train]", config(section))
+
+
+@pytest.mark.parametrize("in_batch", [False, True])
+def test_the_statistics_of_a_processor(in_batch):
+    def document(mean, std):
+        return config(clouds(pipeline=steps(mean=mean, std=std, in_batch=in_batch)))
+
+    for mean, std in ((MEAN[::-1], STD), (MEAN, [4.0, 0.25, 9.0])):
+        assert "the statistics to use are" in only_failure("pipeline::normalised_once[train]", document(mean, std))
+    assert not accepted(document(MEAN, STD))
+    assert not accepted(document([4.0], [5.3]))
+
+
+def test_a_normalisation_in_the_training_pipeline_only():
+    train = clouds(pipeline=steps(mean=MEAN, std=STD, jitter=True))
+    text = only_failure("pipeline::same_scale[val]", config(train, clouds(start=HELD_BACK, pipeline=steps())))
+    assert "'x' has mean 4" in text or "'x' has mean 3.9" in text
+    assert not accepted(config(train, clouds(start=HELD_BACK, pipeline=steps(mean=MEAN, std=STD))))
