@@ -1,7 +1,6 @@
 """A config's components over generated data. The user's data sets and pipelines are never built."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from noether.adapters.loaders import NoSuchSplitError
@@ -34,6 +33,7 @@ class StandInDataset:
     def __init__(self, config: DatasetBaseConfig, generator: Generator, length: int) -> None:
         self.config, self._generator, self._length = config, generator, length
         self.pipeline = StandInPipeline(generator)
+        self._normalizers: Dataset | None = None
 
     def __len__(self) -> int:
         return self._length
@@ -43,12 +43,16 @@ class StandInDataset:
 
     def __getattr__(self, name: str) -> Any:
         if name in ("normalizers", "denormalize", "fetch_statistics"):
-            return getattr(self._real, name)
+            return getattr(self._real(), name)
         raise NeedsRealData(f"reads {name!r} of the real data set")
 
-    @cached_property
     def _real(self) -> Dataset:
-        return _Normalizers(self.config)
+        try:
+            if self._normalizers is None:
+                self._normalizers = _Normalizers(self.config)
+        except OSError as error:
+            raise NeedsRealData(f"reads the statistics in {error.filename}") from None
+        return self._normalizers
 
 
 class StandInPipeline(Collator):

@@ -86,7 +86,7 @@ class DeviceWatch(TorchFunctionMode):
             names_device |= name != "to" or any(not isinstance(a, torch.dtype | bool) for a in args[1:])
         if names_device:
             # `x.to(other)` follows a tensor. A device that is named could be any.
-            follows = len(args) > 1 and isinstance(args[1], Tensor)
+            follows = name in _MOVES and len(args) > 1 and isinstance(args[1], Tensor)
             return places[1] if follows else None
         if name in _FACTORIES and not tensors_in(args[:1]):
             return f"the result of {name}{_here()}"

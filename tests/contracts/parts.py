@@ -13,6 +13,7 @@ from noether.core.callbacks import PeriodicDataIteratorCallback
 from noether.core.models import Model
 from noether.core.schemas.callbacks import PeriodicDataIteratorCallbackConfig
 from noether.core.schemas.models import ModelBaseConfig
+from noether.data import Dataset as NoetherDataset
 
 BUILT = []
 """One entry for each data set that was constructed."""
@@ -280,3 +281,13 @@ class Decoder(nn.Module):
 
     def forward(self, tokens):
         return {"logits": self.recur(self.embed(tokens))[0]}
+
+
+class Measured(NoetherDataset):
+    STATS_FILE = "absent-folder/statistics.yaml"
+
+    def __len__(self):
+        return 24
+
+    def getitem_x(self, idx):
+        return Pairs()[idx][0]

@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import pytest
 import torch
@@ -183,3 +184,15 @@ def test_an_exemption_is_not_stale_because_generated_batches_pass(folder):
 def test_a_damaged_recording_is_one_failure(folder):
     folder.contract.write_text("version: 9")
     assert stand_in(folder, CLOUDS).failure("config::recorded")
+
+
+def test_statistics_that_are_missing_with_the_data_do_not_stop_the_model(folder, monkeypatch):
+    monkeypatch.chdir(folder.path)
+    statistics = folder.path / "absent-folder" / "statistics.yaml"
+    statistics.parent.mkdir()
+    statistics.write_text("x_mean: 0")
+    dataset = {"kind": f"{PARTS}.Measured", "pipeline": {"kind": "noether.data.MultiStagePipeline"}}
+    config = {"datasets": {"train": dataset}, "model": {"kind": f"{PARTS}.Exportable"}}
+    folder.record(config)
+    shutil.rmtree(statistics.parent)
+    stand_in(folder, config).passed("model::output_keys", "model::contract")
