@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 _NEARLY_THE_SAME = 0.92
 
 
-def _signature(target: Any) -> inspect.Signature | None:
+def _signature(target: Any, *, follow_wrapped: bool = True) -> inspect.Signature | None:
     try:
-        return inspect.signature(target)
+        return inspect.signature(target, follow_wrapped=follow_wrapped)
     except ValueError:  # built-ins have none, and report wrong arguments when called
         return None
 
@@ -42,9 +42,10 @@ def _unknown(recipe: "Recipe", name: str, known: Collection[str], ours: Collecti
     return ConfigError(f"{recipe.name} takes no argument {name!r}", at=recipe.place_of(name), hint=hint)
 
 
-def check_arguments(recipe: "Recipe", ours: Collection[str]) -> None:
+def check_arguments(recipe: "Recipe", ours: Collection[str], *, follow_wrapped: bool = False) -> None:
     """Raise what the signature alone can show. `ours` are the section's keys that are not passed on."""
-    signature = _signature(recipe.target)
+    # A decorator may accept more than the function inside it, as those of transformers' configs do.
+    signature = _signature(recipe.target, follow_wrapped=follow_wrapped)
     if signature is None:
         return
     if not _takes_any_keyword(signature):

@@ -50,3 +50,8 @@ def test_more_classes_than_labels_is_one_failure(project):
 def test_a_collator_that_does_not_pad_is_one_failure(project):
     project.write(config("classes: 2", "transformers.default_data_collator", CLASSIFIER))
     assert project.line_of("pipeline") in project.one_failure("pipeline::shapes[train]")
+
+
+def test_a_config_argument_that_only_its_decorator_accepts_is_passed_on():
+    recipe = read_recipe({"kind": "transformers.BertConfig", "num_labels": 5}, ("model", "config"))
+    assert recipe.build().num_labels == 5

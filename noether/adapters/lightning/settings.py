@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from noether.adapters.arguments import check_arguments
 from noether.adapters.model import is_lightning
 from noether.adapters.recipe import read_recipe, target_of
 from noether.config.kinds import kind_key
@@ -40,6 +41,7 @@ def adapt_trainer(section: dict[str, Any], model: dict[str, Any], batch_size: in
             hint="Name lightning.Trainer, or leave `kind` out.",
         )
     recipe = read_recipe(named, ("trainer",), ours=IGNORED)
+    check_arguments(recipe, IGNORED, follow_wrapped=True)  # the checks pass only some on, so a call would not tell
     precision = str(recipe.kwargs.get("precision")).partition("-")[0]
     return {
         "kind": "noether.adapters.lightning.trainer.LightningTrainer",
