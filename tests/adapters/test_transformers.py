@@ -1,5 +1,7 @@
 import pytest
 
+from noether.adapters.recipe import read_recipe
+
 BERT = (
     "{kind: transformers.BertConfig, vocab_size: 24, hidden_size: 16, intermediate_size: 16, "
     "num_hidden_layers: 1, num_attention_heads: 2}"
