@@ -1,23 +1,49 @@
-"""The forward pass: that it runs, repeats, and treats its inputs properly."""
+"""The forward pass: that it runs, uses registered parameters only, and repeats."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from noether import tree
-from noether.core.utils.seeding import seeded
 from noether.development.describe import describe_all
 from noether.development.rig import MODEL, Rig
 from noether.errors import did_you_mean
 from pytest_noether.checks.pipeline import structure_fault
-from pytest_noether.findings import NotApplicable, Violation, warn
+from pytest_noether.findings import Violation, warn
 from pytest_noether.lab import Lab
-from pytest_noether.probes import passes
-from pytest_noether.probes.layout import skeleton
-from pytest_noether.probes.ops import RANDOM
-from pytest_noether.probes.padding import is_binary
+from pytest_noether.probes import losses, passes
+from pytest_noether.probes.ops import RANDOM, Op
 from pytest_noether.probes.randomness import is_dropout
-from pytest_noether.probes.values import changed, gap, identical, numeric
+from pytest_noether.probes.values import identical
 from pytest_noether.registry import check
+
+
+def output_fault(lab: Lab, usual: Any, other: Any) -> str | None:
+    """How two outputs differ in keys, dtypes or ranks. Lists may have any length, and a step may make any calls."""
+    ours, theirs = tree.leaves(usual), tree.leaves(other)
+    if not passes.is_called_by_the_step(lab) and (fault := structure_fault(_keys(ours), _keys(theirs))):
+        return fault
+    shared = [name for name in ours if name in theirs]
+    return structure_fault({name: ours[name] for name in shared}, {name: theirs[name] for name in shared})
+
+
+def _keys(leaves: dict[str, Any]) -> dict[str, None]:
+    """The path of each leaf, up to its first list."""
+    paths = (itertools.takewhile(lambda part: not part.isdigit(), name.split(".")) for name in leaves)
+    return dict.fromkeys(".".join(path) or tree.ROOT for path in paths)
+
+
+def training_pass(lab: Lab) -> tuple[Rig, passes.Pass]:
+    """A traced forward pass in training mode, with the model that made it."""
+
+    def run() -> tuple[Rig, passes.Pass]:
+        with passes.scratch(lab) as rig:
+            return rig, passes.traced_forward(rig, passes.probe_batch(lab))
+
+    return lab.once("training pass", run)
 
 
 @check("model", gate=True)
@@ -27,32 +53,40 @@ def output_keys(lab: Lab) -> str:
     Typical cause: a layer of the wrong width; an output that was renamed in the model alone.
     Cannot see: wrong values.
     """
-    rig, size = lab.specimen, lab.batch_size
-    first = rig.evaluate(lab.batch())
+    first = passes.evaluate(lab.specimen, lab.batch())
     if first is None:
         raise Violation("the forward pass returns None", hint="Return its result.")
     for number in range(1, lab.effort(3, 1)):
-        if fault := structure_fault(skeleton(first, size), skeleton(rig.evaluate(lab.batch(number=number)), size)):
+        if fault := output_fault(lab, first, passes.evaluate(lab.specimen, lab.batch(number=number))):
             raise Violation(f"the output for another batch {fault}")
-    with passes.scratch(lab) as training:
-        output = training.forward(training.place(passes.probe_batch(lab)))
-        if lab.outline.has("trainer") and training.has_trainer:
-            _require_loss_keys(lab, training, list(tree.children(output) or ()))
+    rig, run = training_pass(lab)
+    if lab.outline.has("trainer") and rig.has_trainer:
+        _require_loss_keys(lab, [key for key in tree.children(run.output) or () if isinstance(key, str)])
     lab.figure("shapes", lambda: {"output": describe_all(first)})
     return describe_all(first)
 
 
-def _require_loss_keys(lab: Lab, rig: Rig, keys: list[str]) -> None:
-    batch = passes.probe_batch(lab)
+def _require_loss_keys(lab: Lab, keys: list[str]) -> None:
     try:
-        rig.step(rig.place(batch))
-    except KeyError as error:
+        passes.training_step(lab)
+    except Exception as error:  # the trainer's own checks say what else is wrong with the loss
         key = error.args[0] if type(error) is KeyError and error.args else None
-        if keys and isinstance(key, str) and key not in keys and key not in tree.leaves(batch):
+        if keys and isinstance(key, str) and key not in keys and key not in tree.leaves(lab.batch()):
             summary = f"the loss reads {key!r}, and the model returns {keys}"
             raise Violation(summary, at=MODEL, hint=did_you_mean(key, keys)) from error
-    except Exception:  # the trainer's own checks say what else is wrong with the loss
-        return
+
+
+def _strangers(rig: Rig, run: passes.Pass) -> list[Tensor]:
+    """What the output's gradient would end in, other than the model's own tensors and what it is given."""
+    given = [*rig.model.parameters(), *rig.model.buffers(), *run.trace.named.values()]
+    known = set(map(id, given)) | run.trace.differentiated_inputs()
+    return [leaf for leaf in losses.leaves(tree.tensors(run.output).values()) if id(leaf) not in known]
+
+
+def _uses(run: passes.Pass, tensors: Sequence[Tensor]) -> list[str]:
+    """For each tensor, its shape and the last operation that read it."""
+    users = {id(operand): f", used by {op}" for op in run.trace.ops for operand in op.operands}
+    return [f"{tuple(tensor.shape)}{users.get(id(tensor), '')}" for tensor in tensors]
 
 
 @check("model", gate=True)
@@ -62,36 +96,41 @@ def registered(lab: Lab) -> str:
     Typical cause: layers in a plain list; `nn.Parameter(...).to(device)`; a layer built inside `forward`.
     Cannot see: layers in a branch that these batches do not take.
     """
-    rig, first = lab.specimen, passes.eval_pass(lab)
-    with rig.evaluating():
-        second = passes.traced_forward(rig, passes.probe_batch(lab))
-    known = {id(tensor) for tensor in (*rig.model.parameters(), *rig.model.buffers())}
+    rig, run = training_pass(lab)
     if late := [name for name in rig.trainable if name not in rig.initial_names]:
         hint = "The optimizer is built before the first forward pass, and will not hold them. Build them in __init__."
         raise Violation(f"{len(late)} parameters come into being during the forward pass", found=late, hint=hint)
-
-    def strangers(run: passes.Pass) -> dict[int, tuple[Tensor, str]]:
-        used = ((tensor, op) for op in run.trace.ops if op.layer is not None for tensor in op.operands)
-        return {
-            id(tensor): (tensor, f"{tuple(tensor.shape)}, used by {op}")
-            for tensor, op in used
-            if id(tensor) not in known and tensor.requires_grad
-            if isinstance(tensor, torch.nn.Parameter) or not (run.trace.maker(tensor) or run.trace.sources(tensor))
-        }
-
-    before, after = strangers(first), strangers(second)
-    if kept := [text for key, (_, text) in after.items() if key in before]:
-        hint = (
-            "Keep layers in an nn.ModuleList or nn.ModuleDict, and assign an nn.Parameter itself, not a result of it."
-        )
-        raise Violation(f"{len(kept)} trainable tensors are not among the model's parameters", found=kept, hint=hint)
-    is_drawn = any(op.name in RANDOM or op.name.startswith(("kaiming", "xavier")) for op in second.trace.ops)
-    if fresh := [text for tensor, text in after.values() if isinstance(tensor, torch.nn.Parameter)]:
-        summary = f"{len(fresh)} parameters are made anew in every forward pass, and never trained"
-        if is_drawn:
-            raise Violation(summary, found=fresh, hint="Build the layer in __init__.")
-        warn(summary)
+    if _strangers(rig, run):
+        with passes.scratch(lab) as again:
+            first, second = (passes.traced_forward(again, passes.probe_batch(lab)) for _ in range(2))
+        _judge_strangers(_strangers(again, first), _strangers(again, second), second)
     return f"{rig.model.param_count} parameters, {rig.model.trainable_param_count} of them trainable"
+
+
+def _judge_strangers(before: list[Tensor], after: list[Tensor], run: passes.Pass) -> None:
+    if kept := [tensor for tensor in after if any(tensor is other for other in before)]:
+        raise Violation(
+            f"{len(kept)} trainable tensors are not among the model's parameters",
+            found=_uses(run, kept),
+            hint="Keep layers in an nn.ModuleList or nn.ModuleDict, and assign an nn.Parameter itself, not a result.",
+        )
+    fresh = [tensor for tensor in after if isinstance(tensor, torch.nn.Parameter)]
+    summary = f"{len(fresh)} parameters are made anew in every forward pass, and never trained"
+    if any(not any(identical(tensor, other) for other in before) for tensor in fresh):
+        raise Violation(summary, found=_uses(run, fresh), hint="Build the layer in __init__.")
+    if fresh:  # with the same values each time, they may be meant as constants
+        warn(summary)
+
+
+def _is_dropout(op: Op, run: passes.Pass) -> bool:
+    """A random mask that is also returned, or used a second time, sets a task, as in masked modelling."""
+    if not is_dropout(op, run.trace):
+        return False
+    if op.name not in RANDOM:
+        return True
+    mask = {op, *run.trace.after([op], through=lambda each: not each.sources)}
+    returned = {run.trace.maker(tensor) for tensor in tree.tensors(run.output).values()}
+    return sum(bool(each.sources) or each in returned for each in mask) <= 1
 
 
 @check("model", gate=True)
@@ -101,95 +140,17 @@ def repeatable(lab: Lab) -> str:
     Typical cause: `F.dropout` without `training=self.training`; a hidden state kept from the last batch.
     Cannot see: whether noise is meant. A model that samples only warns.
     """
-    rig, batch, trace = lab.specimen, passes.probe_batch(lab), passes.eval_pass(lab).trace
-    first, other = passes.outputs(rig, batch, 1), passes.outputs(rig, batch, 2)
-    limit = passes.rounding(lab)
-    varying = [name for name in changed(first, other) if name not in first or gap(first[name], other[name]) > limit]
+    run = passes.eval_pass(lab)
+    first = passes.outputs_of_the_model_alone(lab, seed=1)
+    varying = passes.apart(lab, first, passes.outputs_of_the_model_alone(lab, seed=2))
     if not varying:
         return "two passes agree"
     summary = f"in eval mode, {varying[0]!r} differs between two passes over one batch"
-    inside = [op for op in trace.ops if op.layer is not None]
-    if dropouts := [str(op) for op in inside if is_dropout(op, trace)]:
+    if dropouts := [str(op) for op in run.inside if _is_dropout(op, run)]:
         raise Violation(f"{summary}: dropout is still on", found=dropouts, hint="Pass training=self.training.")
-    if draws := [op for op in inside if op.name in RANDOM]:
-        warn(f"{summary}, since it samples: {draws[0]}")
-    elif gap(first[varying[0]], passes.outputs(rig, batch, 1)[varying[0]]) > limit:
+    draws = [op for op in run.inside if op.name in RANDOM]
+    if not draws and passes.apart(lab, first, passes.outputs_of_the_model_alone(lab, seed=1)):
         hint = "The model keeps something from one call to the next: look for an attribute assigned in forward."
         raise Violation(f"{summary}, also with the same random numbers", hint=hint)
+    warn(f"{summary}, since it samples" + (f": {draws[0]}" if draws else ""))
     return "it is random"
-
-
-@check("model")
-def leaves_inputs(lab: Lab) -> None:
-    """The forward pass does not modify the batch.
-
-    Typical cause: an in-place activation or `+=` as the first operation on an input.
-    Cannot see: changes that leave these batches' values as they are.
-    """
-    run, batch = passes.eval_pass(lab), passes.probe_batch(lab)
-    given = tree.tensors(run.batch)
-    for name in (name for name in changed(numeric(batch), numeric(run.batch)) if name in given):
-        memory = given[name].untyped_storage().data_ptr()
-        writers = [
-            op
-            for op in run.trace.ops
-            if op.args and op.result is op.args[0] and op.result.untyped_storage().data_ptr() == memory
-        ]
-        if any(op.layer is not None for op in writers):
-            hint = "Whoever reads it next, such as a skip connection or the loss, gets the changed values."
-            raise Violation(f"the forward pass changes its input {name!r}", found=[f"by {writers[0]}"], hint=hint)
-
-
-def alterations(value: Tensor) -> list[Tensor]:
-    """Other values that a field could plausibly have."""
-    if value.dtype is torch.bool or is_binary(value):
-        flipped = value.logical_not().to(value.dtype)
-        return [torch.where(torch.rand(value.shape) < 0.5, flipped, value), flipped]
-    if value.is_floating_point():
-        spread = value.nan_to_num(0, 0, 0).float().std(correction=0).clamp(min=1e-3)
-        return [value + (scale * spread * torch.randn(value.shape)).to(value.dtype) for scale in (1, 10)]
-    shuffled = value.flatten()[torch.randperm(value.numel())].reshape(value.shape)
-    return [shuffled, torch.full_like(value, int(value.max())), (value - 1).clamp(min=0), value + 1]
-
-
-@check("model", after=["model::leaves_inputs"])
-def inputs_matter(lab: Lab) -> str:
-    """Every input that the model is given can change its output.
-
-    Typical cause: one input is fed to two branches by a slip of the pen; a mask is accepted and never used.
-    Cannot see: a channel of an input that is ignored.
-    """
-    rig, batch = lab.specimen, passes.probe_batch(lab)
-    fields, names = tree.tensors(batch), passes.input_fields(lab)
-    usual = passes.outputs(rig, batch)
-
-    def matters(name: str) -> bool:
-        altered = [tree.replace(batch, {name: value}) for value in alterations(fields[name])]
-        try:
-            if any(changed(usual, passes.outputs(rig, each)) for each in altered):
-                return True
-            with passes.scratch(lab) as training:  # teacher forcing and labels may be read in training only
-                results = [_training_output(training, each) for each in (batch, *altered)]
-            return any(changed(results[0], result) for result in results[1:])
-        except Exception:  # it was read
-            return True
-
-    # Where the model takes a whole batch or a list, not all that is inside is meant for it.
-    parts = rig.input_names(batch)
-    asked = [name for name in names if name in fields and fields[name].numel() and (parts is None or name in parts)]
-    telling = [n for n in asked if fields[n].is_floating_point() or not identical(fields[n].min(), fields[n].max())]
-    if not usual:
-        raise NotApplicable("the output holds no numbers that can be read")
-    if ignored := [name for name in telling if not matters(name)]:
-        hint = "Use it, or take it out of the model's inputs. If it is read, a layer after it may be saturated or zero."
-        raise Violation(f"changing the input {ignored[0]!r} never changes the output", found=ignored[1:], hint=hint)
-    return f"tried {', '.join(telling)}"
-
-
-def _training_output(rig: Rig, batch: object) -> dict[str, Tensor]:
-    buffers = [(buffer, buffer.clone()) for buffer in rig.model.buffers()]
-    with seeded(0):
-        output = numeric(rig.forward(rig.place(batch)))
-    for buffer, before in buffers:
-        buffer.data.copy_(before)
-    return output

@@ -1,111 +1,131 @@
 """That a sample's output does not depend on the batch around it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from noether import tree
-from noether.development.describe import describe
-from pytest_noether.checks.pipeline import structure_fault
 from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab
 from pytest_noether.probes import passes
-from pytest_noether.probes.layout import (
-    SteadyBatches,
-    holds,
-    holds_rows_elsewhere,
-    joining_axis,
-    pieces,
-    skeleton,
-    unpadded,
-)
-from pytest_noether.probes.ops import RANDOM
-from pytest_noether.probes.padding import Padding, find_padding
+from pytest_noether.probes.layout import SteadyBatches, holds, holds_rows_elsewhere, joining_axis, pieces, unpadded
+from pytest_noether.probes.ops import RANDOM, Op
+from pytest_noether.probes.padding import window_reach
 from pytest_noether.probes.search import Positions, smallest_batch
 from pytest_noether.probes.values import gap, numeric
 from pytest_noether.registry import check
 
+_JITTER = 0.01
+"""Of the tolerance: noise on the weights that stands for another order of summation."""
+_ABOVE_NOISE = 10
+"""How many times larger than the effect of that noise a difference must be."""
+_FILL = 1e8
+"""Larger values stand for masked positions, and say nothing of an output's scale."""
 
-@check("model", gate=True)
-def batch_sizes(lab: Lab) -> str:
-    """In eval mode the model takes a batch of any size, and its output follows that size.
 
-    Typical cause: a literal batch size in a `view`; a bare `squeeze()` that also removes the batch axis.
-    Cannot see: training mode, where batch statistics may need more than one sample.
-    """
-    rig, size = lab.specimen, lab.batch_size
-    usual = skeleton(rig.evaluate(lab.batch()), size)
-    rows = {name: value for name, value in usual.items() if isinstance(value, Tensor) and value.shape[:1] == (size,)}
-    sizes = [other for other in (1, 2, 3, size + 1)[: lab.effort(4, 2)] if other != size]
-    for other in sizes:
-        try:
-            found = skeleton(rig.evaluate(lab.batch(size=other)), other)
-        except Exception as error:
-            error.add_note(f"for a batch of {other}; one of {size} works")
-            raise
-        if fault := structure_fault(usual, found):
-            raise Violation(f"the output for a batch of {other} {fault}", hint="Give squeeze() its axis.")
-        stuck = [name for name in rows if found[name].shape[:1] == (size,)]
-        follows = any(isinstance(v, Tensor) and v.shape != usual[n].shape and n not in stuck for n, v in found.items())
-        # An axis of that length may be something else, such as time or the experts, if the samples show elsewhere.
-        is_elsewhere = [
-            n
-            for n in stuck
-            if any(a == size and b == other for a, b in zip(rows[n].shape, found[n].shape, strict=True))
-        ]
-        for name in (n for n in stuck if n not in is_elsewhere and size > 1):
-            if found[name].shape != rows[name].shape or not follows:
-                raise Violation(
-                    f"for a batch of {other}, the output {name!r} still has {size} rows: {describe(found[name])}",
-                    hint="Take the batch size from the input's shape.",
-                )
-    return f"tried {sorted([*sizes, size])}"
+@dataclass(frozen=True)
+class _Influence:
+    name: str
+    slot: int
+    size: float
+    """Relative to the scale of the sample's output."""
+
+
+def _scale(values: Tensor) -> float:
+    sizes = values.double().abs()
+    return float(sizes.where(sizes < _FILL, 0).max()) if values.numel() else 0.0
 
 
 class _Company:
     """Compares what the model gives a sample alone with what it gives it in a batch."""
 
     def __init__(self, lab: Lab) -> None:
-        self.batches = SteadyBatches(lab, lab.effort(8, 4))
-        self._limit = passes.rounding(lab)
-        self._is_random = any(op.name in RANDOM for op in passes.eval_pass(lab).trace.ops)
-        self.output = cache(lambda positions: passes.outputs(lab.specimen, self.batches(positions)))
-        self.compared = False
+        self._lab, self.batches = lab, SteadyBatches(lab, lab.effort(8, 4))
+        self._is_random = _is_random(lab)
+        self.output, self.influence = cache(self._output), cache(self._influence)
+        self.has_compared = False
 
-    def influenced(self, positions: Positions) -> tuple[str, int, float] | None:
-        """The first output and slot that depend on the company, with the size of the difference."""
-        whole, singles = self.output(positions), [self.output((position,)) for position in positions]
-        for name in (n for n, v in whole.items() if v.is_floating_point() and all(n in single for single in singles)):
-            alone = [single[name] for single in singles]
-            axis = joining_axis(whole[name], alone)
-            if axis is None:
+    def _output(self, positions: Positions) -> dict[str, Tensor]:
+        batch = self.batches(positions)
+        try:
+            return passes.outputs(self._lab.specimen, batch)
+        except Exception:  # `model::batch_sizes` and `trainer::every_sample` report what must not fail
+            return {}
+
+    def _influence(self, positions: Positions) -> _Influence | None:
+        """The first output and slot that depend on the company."""
+        singles = [self.output((position,)) for position in positions]
+        for name, whole in self.output(positions).items():
+            alone = [single[name] for single in singles if name in single]
+            if not whole.is_floating_point() or not whole.numel() or len(alone) < len(singles):
                 continue
-            parts = pieces(whole[name], alone, axis)
-            if self._is_random:  # the draws depend on the shapes, so only a change of company can be compared
-                twin = self.output((positions[0],) * len(positions))[name]
-                if twin.shape != whole[name].shape or alone[0].shape[axis] > 1:
-                    continue
-                parts, alone = parts[:1], [twin.narrow(axis, 0, 1)]
-            self.compared = True
-            for slot, (part, own) in enumerate(zip(parts, alone, strict=True)):
-                # Collators may sort, so the sample counts as found in any slot.
-                is_found = any(holds(other, own, self._limit) for other in (part, *parts))
-                if not is_found and not holds_rows_elsewhere(whole[name], own, axis, self._limit):
-                    return name, slot, min(gap(each, own) for each in unpadded(part, own.shape))
+            axis = joining_axis(whole, alone)
+            if axis is not None and (found := self._misfit(positions, name, alone, axis)):
+                return found
         return None
 
-    def is_padded(self, positions: Positions, slot: int) -> bool:
-        whole, own = numeric(self.batches(positions)), numeric(self.batches(positions[slot : slot + 1]))
-        return any(
-            name in own
-            and len(value) == len(positions)
-            and own[name].shape[:1] == (1,)
-            and value.shape[1:] != own[name].shape[1:]
-            for name, value in whole.items()
-            if value.ndim
-        )
+    def _misfit(self, positions: Positions, name: str, alone: list[Tensor], axis: int) -> _Influence | None:
+        whole = self.output(positions)[name]
+        parts = pieces(whole, alone, axis)
+        if self._is_random:  # the draws depend on the shapes, so only a change of company can be compared
+            twins = self.output(positions[:1] * len(positions)).get(name)
+            if twins is None or twins.shape != whole.shape or alone[0].shape[axis] != 1:
+                return None
+            parts, alone = parts[:1], [twins.narrow(axis, 0, 1)]
+        self.has_compared = True
+        for slot, (part, own) in enumerate(zip(parts, alone, strict=True)):
+            # An output that happens to be near zero is rounded like the others.
+            limit = passes.rounding(self._lab) * max(1, _scale(whole) / (_scale(own) or 1))
+            is_found = any(holds(each, own, limit) for each in parts)  # collators may sort
+            if own.numel() and not is_found and not holds_rows_elsewhere(whole, own, axis, limit):
+                size = min(gap(each, own) for each in unpadded(part, own.shape))
+                if not self._is_explained(positions[slot], name, axis, size):
+                    return _Influence(name, slot, size)
+        return None
+
+    def _is_explained(self, position: int, name: str, axis: int, size: float) -> bool:
+        """By an output that relates all samples, such as similarities, or by one that is mostly rounding error."""
+        own, twice = self.output((position,))[name], self.output((position, position)).get(name)
+        if twice is None or twice.ndim != own.ndim or twice.narrow(axis, 0, own.shape[axis]).shape != own.shape:
+            return True
+        with passes.shaken(self._lab.specimen.trainable.values(), _JITTER * passes.rounding(self._lab)):
+            return size < _ABOVE_NOISE * gap(own, self._output((position,)).get(name, own))
+
+    def padding(self, positions: Positions, slot: int) -> int:
+        """By how many positions a sample of the batch is padded, along whichever axis."""
+        whole, own = (numeric(self.batches(each)) for each in (positions, positions[slot : slot + 1]))
+        twice = numeric(self.batches(positions[slot : slot + 1] * len(positions)))
+        growths = [
+            size - single
+            for name in whole.keys() & own.keys() & twice.keys()
+            for size, single, repeated in zip(whole[name].shape, own[name].shape, twice[name].shape, strict=False)
+            if single == repeated
+        ]
+        return max(growths, default=0)
+
+    def is_collated_alike(self, positions: Positions, slot: int) -> bool:
+        """Whether the sample's own values are in the batch as they are without company."""
+        whole, own = (numeric(self.batches(each)) for each in (positions, positions[slot : slot + 1]))
+        stacked = [n for n in passes.input_fields(self._lab) if n in own and n in whole and own[n].shape[:1] == (1,)]
+        floats = [name for name in stacked if own[name].is_floating_point() and len(whole[name]) == len(positions)]
+        return all(any(holds(row, own[name]) for row in whole[name].split(1)) for name in floats)
+
+
+def _is_random(lab: Lab) -> bool:
+    if any(op.name in RANDOM for op in passes.eval_pass(lab).trace.ops):
+        return True
+    return bool(passes.apart(lab, *(passes.outputs(lab.specimen, passes.probe_batch(lab), seed) for seed in (0, 1))))
+
+
+def _reorders_samples(op: Op) -> bool:
+    """As a training step does for mixup, or to make negative pairs."""
+    if op.layer is not None or not op.sources:
+        return False
+    if op.name in ("roll", "flip"):
+        return op.argument(2 if op.name == "roll" else 1, "dims") in (0, (0,), [0])
+    makers = [op.maker(index, through=frozenset({"to", "long"})) for index in op.operands[1:]]
+    return op.name in ("getitem", "index_select") and any(each and each.name in RANDOM for each in makers)
 
 
 @check("model")
@@ -113,95 +133,68 @@ def independence(lab: Lab) -> str:
     """In eval mode a sample gets the same output alone as in any batch, padded or not.
 
     Typical cause: a softmax or mean over the batch axis; `reshape` for `transpose`; pooling over padding.
-    Cannot see: outputs that relate all samples, such as a similarity matrix. A convolution's rim only warns.
+    Cannot see: outputs that relate all samples, and steps that mix them on purpose. A convolution's rim only warns.
     """
+    if any(map(_reorders_samples, passes.eval_pass(lab).trace.ops)):
+        raise NotApplicable("the training step mixes the samples before it calls the model")
+    passes.require_steady(lab)
     company = _Company(lab)
     among = company.batches.positions
     if len(among) < 2:
         raise NotApplicable("it needs two samples")
     pairs = [(among[i], among[-1 - i]) for i in range(len(among) // 2)]
-    worst = smallest_batch(among, range(2, 4), company.influenced, examples=lab.effort(4, 0), first=pairs[:2])
-    if not company.compared:
+    worst = smallest_batch(among, range(2, 4), company.influence, examples=lab.effort(4, 0), first=pairs[:2])
+    if not company.has_compared:
         raise NotApplicable("no output has a part for each sample")
-    # One difference may be a tie that rounding broke, as in routing or quantisation.
-    if worst is None or sum(bool(company.influenced(pair)) for pair in {*pairs, worst}) < min(2, len(pairs)):
+    found = company.influence(worst) if worst else None
+    if not worst or not found or not _recurs(company, worst, worst[found.slot], pairs):
         return "each sample's output is its own"
-    name, slot, size = company.influenced(worst) or ("", 0, 0.0)
-    found = [f"off by {size:.2g} of its scale, for sample {slot} of the batch of {lab.pool().describe(worst)}"]
-    twice = (worst[slot], worst[slot])
-    if not company.is_padded(worst, slot) or company.influenced(twice) or _longest_is_influenced(company, pairs[0]):
+    if not company.is_collated_alike(worst, found.slot):
+        raise NotApplicable("the pipeline makes a sample's inputs depend on its batch")
+    return _report(lab, company, worst, found)
+
+
+def _recurs(company: _Company, worst: Positions, sample: int, pairs: Sequence[Positions]) -> bool:
+    """A difference in one sample alone may be a tie that rounding broke, as in routing or quantisation."""
+    others = [pair for pair in pairs if sample not in pair] or [worst]
+    return any(map(company.influence, others))
+
+
+def _report(lab: Lab, company: _Company, worst: Positions, found: _Influence) -> str:
+    batch = lab.pool().describe(worst)
+    evidence = [f"off by {found.size:.2g} of its scale, for sample {found.slot} of the batch of {batch}"]
+    if not company.padding(worst, found.slot) or _needs_no_padding(company, worst[found.slot]):
         hint = "Look for a reduction over the batch axis, a reshape in place of a transpose, or batch_first."
-        raise Violation(f"in eval mode, a sample's {name!r} depends on the rest of its batch", found=found, hint=hint)
-    summary = f"a sample's {name!r} depends on how far it is padded"
-    if passes.has_convolution(lab) and _saturates(company, name, among, passes.rounding(lab)):
-        warn(f"{summary}, but only through a convolution at its end")
-        return "padding reaches a sample's rim"
-    raise Violation(summary, found=found, hint="Mask the padding in attention and pooling, or pack the sequences.")
+        summary = f"in eval mode, a sample's {found.name!r} depends on the rest of its batch"
+        raise Violation(summary, found=evidence, hint=hint)
+    summary = f"a sample's {found.name!r} depends on how far it is padded"
+    if not _is_only_the_rim(lab, company, found.name):
+        hint = "Mask the padding in attention and pooling, or pack the sequences."
+        raise Violation(summary, found=evidence, hint=hint)
+    warn(f"{summary}, but only through a convolution at its end")
+    return "padding reaches a sample's rim"
 
 
-def _longest_is_influenced(company: _Company, pair: Positions) -> bool:
-    found = company.influenced(pair[::-1])
-    return found is not None and not company.is_padded(pair[::-1], found[1])
+def _needs_no_padding(company: _Company, sample: int) -> bool:
+    """Whether a sample is also influenced by its twin, or the longest one by the shortest."""
+    extremes = (company.batches.positions[-1], company.batches.positions[0])
+    longest = company.influence(extremes)
+    return bool(company.influence((sample, sample)) or (longest and not company.padding(extremes, longest.slot)))
 
 
-def _saturates(company: _Company, name: str, among: list[int], limit: float) -> bool:
-    """Whether more padding makes no further difference."""
-    own = company.output((among[0],))[name]
+def _is_only_the_rim(lab: Lab, company: _Company, name: str) -> bool:
+    """Whether padding beyond the reach of the model's convolutions makes no further difference."""
+    reach = window_reach(passes.eval_pass(lab).inside)
+    if not reach:
+        return False
+    shortest, *others = company.batches.positions
+    by_padding = {company.padding((shortest, other), 0): (shortest, other) for other in others}
+    far = [by_padding[amount] for amount in sorted(by_padding) if amount >= reach]
+    if len(far) < 2:
+        return True
+    own = company.output((shortest,))[name]
+    # Both cuts, and each row, since collators may pad on the left and sort.
     more, most = (
-        unpadded(company.output((among[0], other))[name][:1], own.shape)[0]
-        for other in (among[len(among) // 2], among[-1])
+        [cut for row in company.output(p)[name].split(1) for cut in unpadded(row, own.shape)] for p in far[-2:]
     )
-    return gap(more, most) <= limit
-
-
-def _one_row(batch: Any, padding: Padding, row: int, positions: Tensor | slice) -> Any:
-    def cut(name: str, leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor) or leaf.shape[:1] != padding.real.shape[:1]:
-            return leaf
-        return leaf[row : row + 1, positions] if name in padding.along else leaf[row : row + 1]
-
-    return tree.map_named(cut, batch)
-
-
-@check("model", after=["model::independence"])
-def ignores_padding(lab: Lab) -> str:
-    """What a batch marks as padding does not reach the outputs of real positions.
-
-    Typical cause: a mask of the wrong polarity; a mean or a last step taken over the padded length.
-    Cannot see: padding that no mask or length marks, and models that accept one length only.
-    """
-    rig, batch, inputs = lab.specimen, lab.batch(), passes.input_fields(lab)
-    fields = tree.tensors(batch)
-    padding = find_padding(fields)
-    if padding is None or not (filled := [name for name in padding.padded if name in inputs]):
-        return "the batch marks no padding"
-    row = int(padding.real.sum(1).argmin())
-    real, whole = padding.real[row], _one_row(batch, padding, row, slice(None))
-    spots = (~real).nonzero().flatten()
-    if passes.has_convolution(lab):  # which rightly sees the padding next to the data
-        spots = spots[-1:] if real[0] else spots[:1]
-    scribbled = {name: fields[name][row : row + 1].clone() for name in filled}
-    for name, value in scribbled.items():
-        known = fields[name][padding.real]
-        value[0, spots] = known[torch.randint(len(known), (len(spots),))]
-    try:
-        short, altered = (
-            passes.outputs(rig, _one_row(batch, padding, row, real)),
-            passes.outputs(rig, tree.replace(whole, scribbled)),
-        )
-    except Exception:
-        raise NotApplicable("the model does not take a batch without its padding") from None
-    usual, limit = passes.outputs(rig, whole), passes.rounding(lab)
-    for name in (
-        n for n, v in usual.items() if v.is_floating_point() and v.ndim and n in short and short[n].ndim == v.ndim
-    ):
-        side = 0 if real[0] else -1
-        part, other = (unpadded(each[name], short[name].shape)[side] for each in (usual, altered))
-        # Either alone is innocent: a model may rely on zeros there, or count positions from the left.
-        if gap(part, short[name]) > limit and gap(part, other) > limit:
-            raise Violation(
-                f"the padding that {padding.marker!r} marks changes {name!r} at real positions",
-                found=[f"removing it changes the output by {gap(part, short[name]):.2g} of its scale"],
-                hint="Check that the mask is used, and its polarity: in torch's key_padding_mask, True means padding.",
-            )
-    return f"{padding.marker} marks the padding"
+    return any(gap(one, other) <= passes.rounding(lab) for one, other in zip(more, most, strict=False))

@@ -9,9 +9,10 @@ from noether.development.rig import Rig
 from pytest_noether.findings import Violation
 from pytest_noether.lab import Lab
 from pytest_noether.probes import passes
-from pytest_noether.probes.devices import loose_tensors, watch_for
+from pytest_noether.probes.calls import Tap
+from pytest_noether.probes.devices import Placements, loose_tensors, unregistered, watch_for
 from pytest_noether.probes.state import differing, weights
-from pytest_noether.probes.values import changed, gap, identical
+from pytest_noether.probes.values import identical, numeric
 from pytest_noether.registry import check
 
 
@@ -22,15 +23,14 @@ def stateless(lab: Lab) -> None:
     Typical cause: running statistics or a codebook updated without asking `self.training`.
     Cannot see: state outside the `state_dict`, unless it changes the output.
     """
-    rig, batch = lab.specimen, passes.probe_batch(lab)
-    rig.evaluate(batch)  # a cache may fill once
+    rig = lab.specimen
+    passes.eval_pass(lab)  # a cache may fill once
+    passes.evaluate(rig, lab.batch(size=lab.effort(lab.batch_size, 2), number=1))  # so that "the last batch" differs
     before = weights(rig.model)
-    rig.evaluate(batch)
+    passes.outputs_of_the_model_alone(lab)
     if moved := differing(before, weights(rig.model)):
-        hint = "Validation data then leaks into the model. Update only `if self.training`."
-        raise Violation(
-            f"a forward pass in eval mode changes {len(moved)} entries of the state", found=moved, hint=hint
-        )
+        summary = f"a forward pass in eval mode changes {len(moved)} entries of the state"
+        raise Violation(summary, found=moved, hint="Validation data leaks into the model. Update `if self.training`.")
 
 
 @check("model")
@@ -40,21 +40,17 @@ def reloads(lab: Lab) -> None:
     Typical cause: a random projection or running statistic kept as a plain attribute or a non-persistent buffer.
     Cannot see: state that only a later phase of training sets.
     """
-    batch = passes.probe_batch(lab)
+    batch, fresh = passes.probe_batch(lab), lab.rig(variant=1)
     with passes.scratch(lab) as rig:
-        rig.forward(rig.place(batch))  # training mode moves running statistics off their defaults
-        expected, state = passes.outputs(rig, batch), rig.model.state_dict()
+        with Tap(rig, batch):  # training mode moves running statistics off their defaults
+            rig.forward(rig.place(batch))
+        state = rig.model.state_dict()
         if not lab.is_heavy:
             torch.save(state, file := io.BytesIO())
             state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-        fresh = lab.rig(variant=1)
         fresh.model.load_state_dict(state)
-        found = passes.outputs(fresh, batch)
-        limit = passes.rounding(lab)
-        names = [
-            name for name in changed(expected, found) if name in found and gap(expected[name], found[name]) > limit
-        ]
-        if names and not changed(expected, passes.outputs(rig, batch)):
+        if names := passes.apart(lab, passes.outputs(rig, batch), passes.outputs(fresh, batch)):
+            passes.require_steady(lab)
             raise Violation(
                 f"after loading the state_dict, a fresh model gives another {names[0]!r}",
                 found=[f"{name} differs and is not saved" for name in _unsaved(rig, fresh)],
@@ -63,18 +59,19 @@ def reloads(lab: Lab) -> None:
 
 
 def _unsaved(one: Rig, other: Rig) -> list[str]:
-    ours, theirs = ({**dict(rig.model.named_buffers()), **loose_tensors(rig.model)} for rig in (one, other))
+    ours, theirs = (numeric(dict(rig.model.named_buffers()) | loose_tensors(rig.model)) for rig in (one, other))
     return [name for name in ours if name in theirs and not identical(ours[name], theirs[name])]
 
 
 def stranded(lab: Lab) -> list[str]:
-    """The tensor attributes that `.to(device)` leaves behind."""
+    """The tensors of the model and the trainer that nothing puts on the device while they are set up."""
 
     def find() -> list[str]:
-        if not loose_tensors(lab.specimen.model):
+        if not unregistered(lab.specimen):
             return []
-        model = lab.assembly.model(lab.specimen.trainer if lab.specimen.has_trainer else None).to("meta")
-        return [name for name, tensor in loose_tensors(model).items() if tensor.is_cpu]
+        with Placements() as placements:
+            rig = lab.rig()
+        return [name for name, tensor in unregistered(rig).items() if not placements.has_seen(tensor)]
 
     return lab.once("stranded", find)
 
@@ -90,7 +87,7 @@ def devices(lab: Lab) -> str | None:
     """The forward pass would not mix CPU and GPU tensors. It is found on the CPU, by following where each would be.
 
     Typical cause: a tensor attribute that is not a buffer; `torch.zeros(...)` without a device.
-    Cannot see: tensors that are global, or given a device by name; code that asks `is_cuda`.
+    Cannot see: tensors that are global, or given a device by name; code that asks `is_cuda` or `is_available()`.
     """
     if lab.device.type != "cpu":
         return f"it runs on {lab.device}"

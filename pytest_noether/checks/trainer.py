@@ -1,26 +1,24 @@
 """That the loss is finite, and that its gradient reaches everything trainable."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
 
 from noether import tree
-from noether.core.utils.seeding import seeded
 from noether.development.gradient_use import trains_without_gradients
 from noether.development.rig import MODEL
 from pytest_noether.checks.model_state import require_one_device, stranded
 from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab
-from pytest_noether.outline import Subject, each_pipeline
 from pytest_noether.probes import passes
 from pytest_noether.probes.devices import watch_for
-from pytest_noether.probes.gradients import Trial, gradient_trial, is_poisoned, nan_origin
-from pytest_noether.probes.pool import Pool
-from pytest_noether.probes.search import Positions
-from pytest_noether.probes.values import is_finite, numeric
+from pytest_noether.probes.gradients import Trial, active_later, gradient_trial
+from pytest_noether.probes.ops import Op, names, tensors_in
 from pytest_noether.registry import check
 
-_SCAN_BUDGET = 2e8
+_CHOICES = names("argmax topk max multinomial sort argsort")
+_DISPATCHES = names("eq one_hot unique bincount")
+_MERGES = names("add cat concat stack")
 
 
 @check("trainer", gate=True)
@@ -40,22 +38,70 @@ def finite_loss(lab: Lab) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in trial.losses.items())
 
 
+def is_gradient_free(lab: Lab) -> bool:
+    return lab.once("gradient-free", lambda: trains_without_gradients(lab.config.model))
+
+
 def differentiated(lab: Lab) -> Trial:
     """The gradient trial of a model that is trained by its gradients."""
     trial = gradient_trial(lab)
     if not trial.trainable:
         raise NotApplicable("the model has no trainable parameters")
-    if lab.once("gradient-free", lambda: trains_without_gradients(lab.config.model)):
+    if is_gradient_free(lab):
         raise NotApplicable("the optimizer needs no gradients")
     return trial
 
 
-def _without_conditional(trial: Trial, names: list[str]) -> list[str]:
-    if rare := [name for name in names if trial.is_conditional(name)]:
-        warn(
-            f"{len(rare)} parameters, such as {rare[0]}, were not chosen in {trial.steps} steps, while their siblings were"
-        )
-    return [name for name in names if name not in rare]
+def _routes(step: passes.Step) -> bool:
+    """Whether the model makes a choice from its input, and sorts the samples by it."""
+    choices = [op for op in step.inside if op.name in _CHOICES and op.sources]
+    indices = step.trace.after(
+        choices, through=lambda op: not any(t.is_floating_point() for t in tensors_in(op.result))
+    )
+    return any(op.name in _DISPATCHES and op.layer is not None for op in indices)
+
+
+def _is_teacher(step: passes.Step, name: str, trained: set[torch.Tensor]) -> bool:
+    """Whether a parameter is only used under `no_grad`, to give the rest a target."""
+    parameter = step.rig.trainable.get(name)
+    uses = [op for op in step.trace.ops if any(operand is parameter for operand in op.operands)]
+
+    def feeds_the_student(op: Op) -> bool:
+        is_merged = op.name in _MERGES and op.layer is not None and any(t.requires_grad for t in op.operands)
+        return is_merged or (op.has_autograd and not trained.isdisjoint(op.operands))
+
+    if not uses or any(op.has_autograd for op in uses):
+        return False
+    later = step.trace.after(uses, through=lambda op: not any(t.requires_grad for t in tensors_in(op.result)))
+    return not any(map(feeds_the_student, later))
+
+
+def _unexcused(lab: Lab, idle: list[str]) -> list[str]:
+    """Those of the parameters without a gradient that no deliberate design explains. The others are warned of."""
+    if not idle:
+        return []
+    trial, step = gradient_trial(lab), passes.training_step(lab)
+    is_routed = _routes(step)
+    trained = {parameter for name, parameter in step.rig.trainable.items() if name in trial.active}
+    with passes.scratch(lab) as rig:
+        resting = {name for name, module in rig.model.named_modules() if not module.training}
+
+    def is_held_back(name: str) -> bool:
+        is_unreached = bool(trained) and name not in trial.sizes
+        return is_unreached and (name.rpartition(".")[0] in resting or _is_teacher(step, name, trained))
+
+    excuses: dict[str, Callable[[str], bool]] = {
+        f"were not chosen in {trial.steps} steps, while their siblings were": (
+            lambda name: trial.is_conditional(name, is_routed=is_routed)
+        ),
+        "look like a teacher's, and get no gradient; freeze them to say so": is_held_back,
+        "get a gradient only later in the run": lambda name: name in active_later(lab),
+    }
+    for text, applies in excuses.items():
+        if excused := list(filter(applies, idle)):
+            warn(f"{len(excused)} parameters, such as {excused[0]}, {text}")
+            idle = [name for name in idle if name not in excused]
+    return idle
 
 
 @check("trainer", gate=True)
@@ -63,7 +109,7 @@ def gradient_coverage(lab: Lab) -> str:
     """Every trainable parameter gets a finite gradient within a few batches.
 
     Typical cause: a layer that `forward` never calls; a `detach()` or a trip through NumPy; `sqrt` at zero.
-    Cannot see: a layer that a later phase of training switches on, which needs an exemption.
+    Cannot see: a layer that a callback switches on. Idle experts, teachers and layers that wait for a step only warn.
     """
     trial, rig = differentiated(lab), lab.specimen
     if trial.bad_gradients:
@@ -73,7 +119,7 @@ def gradient_coverage(lab: Lab) -> str:
     if rig.is_lightning:  # what no optimizer holds is not meant to be trained, such as an averaged copy
         held = {parameter for each in rig.optimizers for group in each.param_groups for parameter in group["params"]}
         unreached = [name for name in unreached if rig.trainable[name] in held]
-    if unreached := _without_conditional(trial, unreached):
+    if unreached := _unexcused(lab, unreached):
         raise Violation(
             f"{len(unreached)} of {len(trial.trainable)} parameters get no gradient",
             found=unreached,
@@ -92,16 +138,12 @@ def nonzero_gradients(lab: Lab) -> None:
     Cannot see: gradients that are merely tiny.
     """
     trial = differentiated(lab)
-    idle = _without_conditional(trial, [name for name in trial.sizes if not trial.active[name]])
-    if not trial.active and idle:
+    idle = _unexcused(lab, [name for name in trial.sizes if not trial.active[name]])
+    if idle and not trial.active:
+        summary = f"all gradients are zero, at a loss of {trial.losses['total']:.4g}"
         hint = "The loss may compare a value with itself, or all weights may start at zero."
-        raise Violation(
-            f"all gradients are zero, at a loss of {trial.losses['total']:.4g}", at=lab.specimen.loss_key, hint=hint
-        )
-    stuck = [name for name in idle if lab.specimen.trainable[name].ndim > 1] or [
-        n for n in idle if _moves_the_loss(lab, n)
-    ]
-    if stuck:
+        raise Violation(summary, at=lab.specimen.loss_key, hint=hint)
+    if idle and (any(lab.specimen.trainable[name].ndim > 1 for name in idle) or _move_the_loss(lab, idle)):
         raise Violation(
             f"the gradients of {len(idle)} of {len(trial.trainable)} parameters are zero in all {trial.steps} steps",
             found=idle,
@@ -110,73 +152,14 @@ def nonzero_gradients(lab: Lab) -> None:
         )
 
 
-def _moves_the_loss(lab: Lab, name: str) -> bool:
+def _move_the_loss(lab: Lab, idle: list[str]) -> bool:
     """A bias that a normalisation or a softmax cancels has no gradient, and no effect either."""
-    rig, batch = lab.rig(), passes.probe_batch(lab)
-    before = passes.loss_value(rig, batch)
-    with torch.no_grad():
-        rig.trainable[name].add_(torch.randn_like(rig.trainable[name]))
-    return abs(passes.loss_value(rig, batch) - before) > passes.rounding(lab) * abs(before)
-
-
-def _unusual_first(pool: Pool) -> Iterator[int]:
-    """Positions of the samples that are extreme in any field, then of all the others."""
-    extremes: list[int] = []
-    for column in pool.columns.values():
-        flat = [
-            value.reshape(-1).double().nan_to_num() if value.numel() else torch.zeros(1).double()
-            for value in column[: None if pool.largest < 2**14 else 64]
-        ]
-        table = torch.stack([torch.stack([*v.aminmax(), v.sum(), v.new_tensor(len(v))]) for v in flat])
-        table = torch.cat([table, table[:, 1:2] - table[:, :1]], dim=1)
-        extremes += [*table.argmin(0).tolist(), *table.argmax(0).tolist()]
-    yield from dict.fromkeys([*extremes, *range(len(pool))])
-
-
-@check("trainer", per=each_pipeline, gate=True, real_data=True)
-def every_sample(lab: Lab, subject: Subject) -> str:
-    """Rare samples also give a finite loss and gradient. The extreme ones are tried first, then as many as is cheap.
-
-    Typical cause: a label beyond the last class; an empty mask; a token outside the vocabulary.
-    Cannot see: samples outside the pool, and ordinary-looking ones where the model is large.
-    """
-    pool, size = lab.pool(subject.dataset), max(lab.batch_size, 2)
-    is_training = subject.dataset == lab.training_set
-    if not numeric(lab.batch()).keys() <= numeric(lab.batch(subject.dataset)).keys():
-        raise NotApplicable("its batches lack fields of the training batches")
-    has_gradients = is_training and not lab.once("gradient-free", lambda: trains_without_gradients(lab.config.model))
-    order, faults = list(_unusual_first(pool)), dict[Positions, Exception]()
-    count = min(max(int(_SCAN_BUDGET / lab.cost), lab.effort(4, 1)), 128 if is_training else 4)
+    batch = passes.probe_batch(lab)
     with passes.scratch(lab) as rig:
-        rig.model.train(is_training)
-
-        def fails(positions: Positions) -> bool:
-            batch = lab.batch_of(subject.dataset, positions)
-            try:
-                with seeded(0):
-                    if (
-                        is_poisoned(rig, batch)
-                        if has_gradients
-                        else not is_finite(rig.step(rig.place(batch)).total_loss)
-                    ):
-                        faults[positions] = Violation(
-                            "a batch has no finite loss or gradient", found=nan_origin(rig, batch, 0), at=rig.loss_key
-                        )
-            except Exception as error:
-                faults[positions] = error
-            return positions in faults
-
-        batches = [tuple((order * size)[start : start + size]) for start in range(0, len(order), size)][:count]
-        culprit = next(filter(fails, batches), None)
-        if culprit is None:
-            return f"{min(len(batches) * size, len(pool))} samples tried"
-        # Filled up with a harmless sample, since the loss may need batches of the configured size.
-        harmless = next((p for p in order[::-1][:4] if not fails((p,) * size)), None)
-        alone = [] if harmless is None else [p for p in culprit if fails((p, *(harmless,) * (size - 1)))]
-        faults[culprit].add_note(
-            f"caused by {pool.describe(alone)}" if alone else f"in the batch of {pool.describe(culprit)}"
-        )
-        raise faults[culprit]
+        with passes.preserving(rig.model.buffers()):
+            before = passes.loss_value(rig, batch)
+        with passes.shaken([rig.trainable[name] for name in idle], relative=0, absolute=1):
+            return abs(passes.loss_value(rig, batch) - before) > passes.rounding(lab) * abs(before)
 
 
 @check("trainer", after=["model::devices"])
@@ -184,7 +167,7 @@ def devices(lab: Lab) -> str | None:
     """The loss would not mix CPU and GPU tensors.
 
     Typical cause: class weights or a mask made inside the loss without a device.
-    Cannot see: tensors that the trainer made beforehand.
+    Cannot see: tensors that are global, or given a device by name.
     """
     if lab.device.type != "cpu":
         return f"it runs on {lab.device}"

@@ -3,32 +3,66 @@
 A tensor is on the device, on the host or unknown. Only a known host tensor that meets a known device tensor counts.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from noether import tree
+from noether.adapters.lightning.rehearsal import overridden
+from noether.core.models.buffers import StructuredModule
 from noether.development.rig import Rig
-from noether.diagnosis import short_path
-from pytest_noether.probes.ops import name_of, tensors_in, user_line
+from noether.diagnosis import is_user_file
+from pytest_noether.probes.ops import at_line, name_of, names, tensors_in, uncompiled, user_line
 
 _DEVICE = ""
 """The place of a tensor that is on the device. That of a host tensor says where it came from."""
-_FACTORIES = frozenset(
-    "arange as_tensor empty eye full hamming_window hann_window linspace logspace ones rand randint randn randperm "
-    "tensor tril_indices triu_indices zeros fft_fftfreq fft_rfftfreq".split()
+_FACTORIES = names(
+    "arange empty eye full hamming_window hann_window linspace logspace ones rand randint randn randperm "
+    "tril_indices triu_indices zeros fft_fftfreq fft_rfftfreq"
 )
-_NEED_ONE_DEVICE = frozenset(
-    "add addcmul addmm and baddbmm batch_norm binary_cross_entropy binary_cross_entropy_with_logits bmm cat cdist "
-    "concat conv1d conv2d conv3d cosine_similarity cross_entropy div einsum embedding eq gather ge grid_sample gru "
-    "gru_cell gt huber_loss index_add index_select kl_div l1_loss layer_norm le lerp linear logical_and logical_or "
-    "lstm lstm_cell lt masked_fill matmul maximum minimum mm mse_loss mul multi_head_attention_forward ne nll_loss or "
-    "outer pow rnn_relu rnn_tanh rnn_tanh_cell rsub scaled_dot_product_attention scatter scatter_add scatter_reduce "
-    "smooth_l1_loss stack stft sub truediv where".split()
+_CONVERTERS = names("tensor as_tensor asarray normal")
+"""They follow a tensor that they are given, and otherwise make one on the host."""
+_NEED_ONE_DEVICE = names(
+    "add addcmul addmm and atan2 baddbmm batch_norm binary_cross_entropy binary_cross_entropy_with_logits bmm "
+    "bucketize cat cdist concat concatenate conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
+    "cosine_embedding_loss cosine_similarity cross_entropy div dot einsum embedding eq gather gaussian_nll_loss ge "
+    "grid_sample group_norm gru gru_cell gt hstack huber_loss index_add index_select isin kl_div l1_loss layer_norm le "
+    "lerp linear logical_and logical_or lstm lstm_cell lt margin_ranking_loss masked_fill matmul max maximum min "
+    "minimum mm mse_loss mul multi_head_attention_forward mv ne nll_loss or outer pow rnn_relu rnn_relu_cell rnn_tanh "
+    "rnn_tanh_cell rsub scaled_dot_product_attention scatter scatter_add scatter_reduce searchsorted smooth_l1_loss "
+    "stack stft sub tensordot vstack where"
 )
-_MOVES = ("to", "type", "type_as", "cuda")
+_ASK_FOR_THE_DEVICE = names("is_cuda is_cpu get_device")
+
+
+def _chooses_device(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call says where its result is to be, by a name or by another tensor."""
+    if kwargs.get("device") is not None or name in ("type_as", "cuda"):
+        return True
+    return name in ("to", "type") and any(not isinstance(each, torch.dtype | bool) for each in args[1:])
+
+
+class Placements(TorchFunctionMode):
+    """Notes the tensors that code puts on a device of its choice, and those computed from them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._placed: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if _chooses_device(name_of(func), args, kwargs) or any(map(self.has_seen, tensors_in((args, kwargs)))):
+            self._placed |= {id(tensor): tensor for tensor in tensors_in(result)}
+        return result
+
+    def has_seen(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._placed
 
 
 class DeviceWatch(TorchFunctionMode):
@@ -38,90 +72,118 @@ class DeviceWatch(TorchFunctionMode):
         self._places: dict[int, tuple[Tensor, str | None]] = {id(tensor): (tensor, _DEVICE) for tensor in on_device}
         self._places |= {id(tensor): (tensor, f"the attribute {name}") for name, tensor in on_host.items()}
         self._is_judging = True
+        self._patches = contextlib.ExitStack()
 
-    def _place(self, tensor: Tensor) -> str | None:
-        if id(tensor) in self._places:
-            return self._places[id(tensor)][1]
-        is_borrowed = type(tensor) is Tensor and tensor.layout == torch.strided and _borrows_memory(tensor)
-        return "a tensor made from a NumPy array" if is_borrowed else None
+    def __enter__(self) -> Self:
+        # These two functions do not pass through a mode.
+        self._patches.enter_context(overridden(torch, "from_numpy", self._noting_arrays(torch.from_numpy)))
+        self._patches.enter_context(overridden(torch.cuda, "is_available", self._noting_doubt(torch.cuda.is_available)))
+        self._patches.enter_context(uncompiled())
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
+        self._patches.close()
+
+    def _noting_arrays(self, from_numpy: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+        def convert(array: Any) -> Tensor:
+            tensor = from_numpy(array)
+            self._places[id(tensor)] = (tensor, f"the result of from_numpy{at_line(user_line())}")
+            return tensor
+
+        return convert
+
+    def _noting_doubt(self, is_available: Callable[[], bool]) -> Callable[[], bool]:
+        def ask() -> bool:
+            caller = inspect.stack(0)[1].filename
+            self._is_judging &= not is_user_file(caller)
+            return is_available()
+
+        return ask
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
         result = func(*args, **kwargs)
         operands = tensors_in((args, kwargs))
-        places = [self._place(tensor) for tensor in operands]
-        if name in ("is_cuda", "is_cpu", "get_device"):  # the code has a branch for each device
-            self._is_judging = False
+        places = [self._places.get(id(tensor), (tensor, None))[1] for tensor in operands]
+        self._is_judging &= name not in _ASK_FOR_THE_DEVICE  # the code has a branch for each device
         if name == "device" and places[0]:  # the code knows that it may be elsewhere
-            self._places[id(operands[0])] = (operands[0], None)
-        self._judge(name, operands, places)
+            del self._places[id(operands[0])]
+        if self._is_judging and _DEVICE in places and (mixup := _mixup(name, operands, places)):
+            self.mixups.append(mixup)
         if not tensors_in(result):
             return result
-        place = self._place_of_result(name, args, kwargs, places)
-        if (
-            operands
-            and result is operands[0]
-            and place != places[0]
-            and (name in _MOVES or name == "cpu" or "device" in kwargs)
-        ):
-            result = result.view_as(result)  # on the CPU a move returns the tensor itself
-        for tensor in tensors_in(result):
-            self._places[id(tensor)] = (tensor, place)
+        place = _place_of_result(name, args, kwargs, places)
+        is_move = name == "cpu" or _chooses_device(name, args, kwargs)
+        if is_move and operands and result is operands[0] and place != places[0]:
+            result = result.view_as(result) if result.layout == torch.strided else result.clone()  # it was not copied
+        self._places |= {id(tensor): (tensor, place) for tensor in tensors_in(result)}
         return result
 
-    def _judge(self, name: str, operands: list[Tensor], places: list[str | None]) -> None:
-        if not self._is_judging or _DEVICE not in places:
-            return
-        hosts = [place for tensor, place in zip(operands, places, strict=True) if place and tensor.ndim]
-        if name in ("numpy", "array"):
-            self.mixups.append(f"a tensor on the device is read by NumPy{_here()} without .cpu()")
-        elif hosts and (name in _NEED_ONE_DEVICE or (name == "getitem" and places[0] and operands[1].ndim)):
-            self.mixups.append(f"{hosts[0]} stays on the CPU, and meets a tensor on the device in {name}{_here()}")
 
-    def _place_of_result(self, name: str, args: Any, kwargs: dict[str, Any], places: list[str | None]) -> str | None:
-        if name == "cpu":
-            return f"the result of .cpu(){_here()}"
-        names_device = kwargs.get("device") is not None
-        if name in _MOVES:
-            names_device |= name != "to" or any(not isinstance(a, torch.dtype | bool) for a in args[1:])
-        if names_device:
-            # `x.to(other)` follows a tensor. A device that is named could be any.
-            follows = name in _MOVES and len(args) > 1 and isinstance(args[1], Tensor)
-            return places[1] if follows else None
-        if name in _FACTORIES and not tensors_in(args[:1]):
-            return f"the result of {name}{_here()}"
-        if name.endswith("_as") or name in ("copy", "setitem") or (name == "getitem" and places[0] is not None):
-            return places[0]
-        if name.startswith(("pack_padded", "pad_packed")) or not places:  # they also return lengths, on the host
-            return None
-        return _DEVICE if _DEVICE in places else None if None in places else places[0]
+def _mixup(name: str, operands: list[Tensor], places: list[str | None]) -> str | None:
+    """What would go wrong in an operation that has an operand on the device."""
+    if name in ("numpy", "array"):
+        return f"a tensor on the device is read by NumPy{at_line(user_line())} without .cpu()"
+    if name == "pack_padded_sequence" and places[1:] == [_DEVICE]:
+        return f"pack_padded_sequence{at_line(user_line())} is given lengths on the device, without .cpu()"
+    hosts = [place for tensor, place in zip(operands, places, strict=True) if place and tensor.ndim]
+    is_indexed_from_the_device = name == "getitem" and places[0] and operands[1].ndim
+    if hosts and (name in _NEED_ONE_DEVICE or is_indexed_from_the_device):
+        return f"{hosts[0]} stays on the CPU, and meets a tensor on the device in {name}{at_line(user_line())}"
+    return None
 
 
-def _borrows_memory(tensor: Tensor) -> bool:
-    try:
-        return not tensor.untyped_storage().resizable()
-    except (RuntimeError, NotImplementedError):  # a tensor inside vmap or grad has no storage
-        return False
+def _place_of_result(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], places: list[str | None]) -> str | None:
+    if _chooses_device(name, args, kwargs):
+        # `x.to(other)` follows a tensor. A device that is named could be any.
+        return places[1] if name in ("to", "type_as") and tensors_in(args[1:2]) else None
+    is_converted = name in _CONVERTERS and not any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
+    if name == "cpu" or name in _FACTORIES or is_converted:
+        return f"the result of {name}{at_line(user_line())}"
+    if name.startswith(("pack_padded", "pad_packed")) or not places:  # they also return lengths, on the host
+        return None
+    if name.endswith("_as") or name in ("copy", "getitem"):
+        return places[0]
+    return _DEVICE if _DEVICE in places else None if None in places else places[0]
 
 
-def _here() -> str:
-    file, _, line = user_line().rpartition(":")
-    return f" at {short_path(file)}:{line}" if file else ""
+def _attributes(owner: Any, prefix: str) -> dict[str, Tensor]:
+    return {
+        f"{prefix}.{name}".lstrip(".") + ("" if tensor is value else f"[{position}]"): tensor
+        for name, value in vars(owner).items()
+        for position, tensor in enumerate(tensors_in(value))
+    }
+
+
+def _registered(model: torch.nn.Module) -> list[Tensor]:
+    """The tensors that `.to()` moves."""
+    structured = [module.structured_buffers() for module in model.modules() if isinstance(module, StructuredModule)]
+    return [*model.parameters(), *model.buffers(), *tree.tensors(structured).values()]
 
 
 def loose_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
     """Tensors that modules hold as ordinary attributes, alone or in a list or dict."""
-    registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    return {
-        f"{prefix}.{name}".lstrip(".") + (f"[{position}]" if tensor is not value else ""): tensor
-        for prefix, module in model.named_modules()
-        for name, value in vars(module).items()
-        for position, tensor in enumerate(tensors_in(value))
-        if id(tensor) not in registered and tensor.grad_fn is None
-    }
+    registered = set(map(id, _registered(model)))
+    held = (item for prefix, module in model.named_modules() for item in _attributes(module, prefix).items())
+    return {name: tensor for name, tensor in held if id(tensor) not in registered and tensor.grad_fn is None}
+
+
+def unregistered(rig: Rig) -> dict[str, Tensor]:
+    """The loose tensors of the model, and all that the trainer and its loss modules hold."""
+    found = loose_tensors(rig.model)
+    if rig.has_trainer:
+        found |= _attributes(rig.trainer, "trainer")
+        for name, loss in vars(rig.trainer).items():
+            if isinstance(loss, torch.nn.Module) and loss is not rig.model:
+                held = dict(loss.named_buffers()) | loose_tensors(loss)
+                found |= {f"trainer.{name}.{key}": tensor for key, tensor in held.items()}
+    return found
 
 
 def watch_for(rig: Rig, batch_tensors: Iterable[Tensor], stranded: Iterable[str]) -> DeviceWatch:
-    loose = loose_tensors(rig.model)
-    on_device = [*rig.model.parameters(), *rig.model.buffers(), *batch_tensors]
-    return DeviceWatch(on_device, {name: loose[name] for name in stranded if name in loose})
+    held = unregistered(rig)
+    return DeviceWatch(
+        [*_registered(rig.model), *batch_tensors], {name: held[name] for name in stranded if name in held}
+    )

@@ -1,23 +1,36 @@
 """A few steps on a fresh model, to see which parameters get gradients and where a NaN is born."""
 
+import contextlib
+import math
+import operator
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from noether.adapters.lightning.rehearsal import overridden
 from noether.core.utils.seeding import derive_seed, seeded
 from noether.development.describe import describe
 from noether.development.rig import Rig
 from noether.training.trainers.types import TrainerResult
 from pytest_noether.lab import Lab
-from pytest_noether.probes.ops import Op, tensors_in
-from pytest_noether.probes.passes import traced_step
-from pytest_noether.probes.values import is_finite
+from pytest_noether.probes.ops import Op, names, tensors_in
+from pytest_noether.probes.passes import Step, traced_step
+from pytest_noether.probes.values import as_tensor, is_finite
 
 _NUDGE = 1e-3
+"""How far a step moves a parameter: enough to wake zero-initialised layers, too little to diverge."""
 _PATIENCE, _HEAVY_PATIENCE = 40, 4
+"""Steps to wait for the next parameter to get its first gradient."""
+_SOMETIMES = 0.75
+"""A layer that is active in a smaller share of the steps is one that is chosen."""
+_CAN_MAKE_NAN = names("acos asin div exp log log1p log2 log10 pow reciprocal rsqrt sqrt")
+_LATE_UPDATE, _LATE_EPOCH = 10**6, 10**3
+"""Past any warm-up, for a run that states no length."""
 
 
 @dataclass
@@ -34,17 +47,18 @@ class Trial:
     bad_gradients: list[str] = field(default_factory=list)
     origin: list[str] = field(default_factory=list)
 
-    def is_conditional(self, name: str) -> bool:
-        """Whether its counterpart in a sibling layer has a gradient in some steps only, as experts do."""
-        parts = name.split(".")
+    def is_conditional(self, name: str, *, is_routed: bool = False) -> bool:
+        """Whether its counterpart in a sibling layer has a gradient in some steps only, as experts do.
 
-        def is_counterpart(other: list[str]) -> bool:
-            unlike = [i for i, (a, b) in enumerate(zip(parts, other, strict=False)) if a != b]
-            return len(other) == len(parts) and len(unlike) == 1 and unlike[0] < len(parts) - 1
+        In a model that routes, a counterpart that is always chosen counts too.
+        """
+        most = math.inf if is_routed else _SOMETIMES * self.steps
+        return any(0 < count < most and _are_counterparts(name, other) for other, count in self.active.items())
 
-        return any(
-            0 < count < 0.75 * self.steps and is_counterpart(other.split(".")) for other, count in self.active.items()
-        )
+
+def _are_counterparts(one: str, other: str) -> bool:
+    ours, theirs = one.split("."), other.split(".")
+    return len(ours) == len(theirs) and ours[-1] == theirs[-1] and sum(map(operator.ne, ours, theirs)) == 1
 
 
 def losses_of(result: TrainerResult) -> dict[str, float]:
@@ -52,33 +66,65 @@ def losses_of(result: TrainerResult) -> dict[str, float]:
 
 
 def gradient_trial(lab: Lab) -> Trial:
-    return lab.once("gradient trial", lambda: _run_trial(lab))
+    return lab.once("gradient trial", lambda: _run_trial(lab, lab.rig()))
 
 
-def _run_trial(lab: Lab) -> Trial:
+def active_later(lab: Lab) -> set[str]:
+    """The parameters that get a gradient once the counters say that the run is nearly over."""
+
+    def run() -> set[str]:
+        rig = lab.rig()
+        try:
+            with _late_in_the_run(rig):
+                return set(_run_trial(lab, rig, patience=_HEAVY_PATIENCE).active)
+        except Exception:  # the later phase builds on something that the earlier one leaves behind
+            return set()
+
+    return lab.once("late trial", run)
+
+
+@contextlib.contextmanager
+def _late_in_the_run(rig: Rig) -> Iterator[None]:
+    counter = rig.model.update_counter = rig.trainer.update_counter
+    has_length = not rig.is_lightning and not getattr(rig.trainer.config, "is_length_assumed", False)
+    counter.update = ((has_length and counter.total_updates) or _LATE_UPDATE) - 1
+    counter.sample, counter.epoch = counter.update * counter.effective_batch_size, int(counter.epoch_as_float)
+    with contextlib.ExitStack() as stack:
+        if rig.is_lightning:  # its step follows our counter, and its epoch does not
+            epoch: Any = property(lambda _: _LATE_EPOCH)
+            stack.enter_context(overridden(type(rig.module.trainer), "current_epoch", epoch))
+        yield
+
+
+def _run_trial(lab: Lab, rig: Rig, patience: int = _PATIENCE) -> Trial:
     """The steps are small ones of our own, so that a bad optimizer is not blamed on the loss."""
-    rig = lab.rig()
-    trial, last_news = Trial(list(rig.trainable)), 0
-    while trial.steps < lab.effort(3, 1) or (
-        len(trial.active) < len(trial.trainable) and trial.steps - last_news < lab.effort(_PATIENCE, _HEAVY_PATIENCE)
-    ):
-        batch, seed = lab.batch(number=trial.steps), derive_seed(lab.seed, "trial", trial.steps)
-        with seeded(seed):
-            result = rig.step(rig.place(batch))
-        losses = losses_of(result)
-        trial.losses = trial.losses or losses
-        trial.steps += 1
-        trial.bad_losses = {name: value for name, value in losses.items() if not is_finite(torch.tensor(value))}
-        gradients = {} if trial.bad_losses else rig.gradients(result)
-        trial.bad_gradients = [name for name, gradient in gradients.items() if not is_finite(gradient)]
-        if trial.bad_losses or trial.bad_gradients:
-            trial.origin = nan_origin(rig, batch, seed)
-            break
+    trial, deadline = Trial(list(rig.trainable)), 1
+    while trial.steps < lab.effort(3, 1) or (len(trial.active) < len(trial.trainable) and trial.steps < deadline):
         known = len(trial.active)
-        _nudge(rig, gradients, trial)
-        last_news = trial.steps if len(trial.active) > known else last_news
-        rig.trainer.update_counter.advance()
+        if not _take_step(lab, rig, trial):
+            break
+        if len(trial.active) > known or trial.steps == 1:
+            deadline = trial.steps + lab.effort(patience, _HEAVY_PATIENCE)
     return trial
+
+
+def _take_step(lab: Lab, rig: Rig, trial: Trial) -> bool:
+    """Returns whether the losses and the gradients were finite."""
+    batch, seed = lab.batch(number=trial.steps), derive_seed(lab.seed, "trial", trial.steps)
+    with seeded(seed):
+        result = rig.step(rig.place(batch))
+    losses = losses_of(result)
+    trial.losses = trial.losses or losses
+    trial.steps += 1
+    trial.bad_losses = {name: value for name, value in losses.items() if not math.isfinite(value)}
+    gradients = {} if trial.bad_losses else rig.gradients(result)
+    trial.bad_gradients = [name for name, gradient in gradients.items() if not is_finite(gradient)]
+    if trial.bad_losses or trial.bad_gradients:
+        trial.origin = nan_origin(rig, batch, seed)
+        return False
+    _nudge(rig, gradients, trial)
+    rig.trainer.update_counter.advance()
+    return True
 
 
 @torch.no_grad()
@@ -97,28 +143,36 @@ def nan_origin(rig: Rig, batch: Any, seed: int) -> list[str]:
     """Evidence on the first operation that made a value which is not finite, in the forward or the backward pass."""
     with seeded(seed):
         step = traced_step(rig, batch)
-    total = step.result.total_loss
-    if not is_finite(total):
-        op = step.trace.maker(total)
-        while op is not None and (earlier := _worst_maker(op)) is not None:
-            op = earlier
-        if op is None:
-            return []
-        given = [tensor for tensor in op.operands if not is_finite(tensor)]
-        fields = sorted({name for tensor in given for name in step.trace.sources(tensor)})
-        if given:
-            return [f"{op} is given values that are not finite" + (f", in {', '.join(fields)}" if fields else "")]
-        return [f"it is first made by {op}", *(f"from {_summary(tensor)}" for tensor in op.operands[:2])]
+    return _origin_of_gradient(step) if is_finite(step.result.total_loss) else _origin_of_loss(step)
 
+
+def _origin_of_loss(step: Step) -> list[str]:
+    op = step.trace.maker(step.result.total_loss)
+    while op is not None and (earlier := _worst_maker(op)) is not None:
+        op = earlier
+    if op is None:
+        return []
+    # An operation that works in place has overwritten its first operand.
+    operands = [tensor for tensor in op.operands if tensor is not op.result]
+    if given := [tensor for tensor in operands if not is_finite(tensor)]:
+        fields = sorted({name for tensor in given for name in step.trace.sources(tensor)})
+        return [f"{op} is given values that are not finite" + (f", in {', '.join(fields)}" if fields else "")]
+    return [f"it is first made by {op}", *(f"from {_summary(tensor)}" for tensor in operands[:2])]
+
+
+def _origin_of_gradient(step: Step) -> list[str]:
     culprits: list[Op] = []
+
+    def watch(op: Op, made: Any, given: Any) -> None:
+        if _all_finite(given) and not _all_finite(made):
+            culprits.append(op)
+
     for op in step.ops:
         for node in {tensor.grad_fn for tensor in tensors_in(op.result) if tensor.grad_fn is not None}:
-            node.register_hook(
-                lambda made, given, op=op: culprits.append(op) if _all_finite(given) and not _all_finite(made) else None
-            )
-    if total.requires_grad:
-        total.backward()
-    rig.model.zero_grad()
+            node.register_hook(partial(watch, op))
+    if step.result.total_loss.requires_grad:
+        step.result.total_loss.backward()
+    step.rig.model.zero_grad()
     return [f"it is first made by the derivative of {op}, given {_summary(op.operands[0])}" for op in culprits[:1]]
 
 
@@ -129,13 +183,17 @@ def _all_finite(values: Any) -> bool:
 def _worst_maker(op: Op) -> Op | None:
     """A NaN comes before an infinity, which may be a harmless mask."""
     bad = [maker for maker in op.makers.values() if not _all_finite(maker.result)]
+    if op.name in _CAN_MAKE_NAN:  # working in place, it has overwritten what its maker gave
+        bad = [maker for maker in bad if maker.result is not op.result or _worst_maker(maker)]
     with_nan = [maker for maker in bad if any(tensor.isnan().any() for tensor in tensors_in(maker.result))]
     return next(iter(with_nan or bad), None)
 
 
 def _summary(tensor: Tensor) -> str:
-    values = tensor.detach().double()
-    return f"{describe(tensor)} in [{values.min():.3g}, {values.max():.3g}]" if values.numel() else describe(tensor)
+    values = as_tensor(tensor)
+    if values is None or not values.numel():
+        return describe(tensor)
+    return f"{describe(tensor)} in [{values.double().min():.3g}, {values.double().max():.3g}]"
 
 
 def is_poisoned(rig: Rig, batch: Any) -> bool:

@@ -1,19 +1,24 @@
 """Read a loss from its trace: the terms that it adds up, and the comparisons that it makes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from noether.adapters.lightning.rehearsal import Rehearsal
-from pytest_noether.probes.ops import RESHAPES, Op, OpTrace, tensors_in
+from pytest_noether.probes.ops import RESHAPES, Op, OpTrace, names
 from pytest_noether.probes.passes import Step
 
-DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
-BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
-CLASSIFICATIONS = ("cross_entropy", "nll_loss")
+DISTANCES = names("mse_loss l1_loss smooth_l1_loss huber_loss")
+BINARY = names("binary_cross_entropy binary_cross_entropy_with_logits")
+CLASSIFICATIONS = names("cross_entropy nll_loss")
+TORCH_LOSSES = DISTANCES | BINARY | CLASSIFICATIONS | {"kl_div"}
+_MAGNITUDES = names("abs pow square norm linalg_norm linalg_vector_norm")
+_FLAT_NODES = ("RoundBackward", "FloorBackward", "CeilBackward", "TruncBackward", "SignBackward")
+"""Autograd nodes that pass on a gradient of zero."""
 
 
 @dataclass(frozen=True)
@@ -24,43 +29,69 @@ class Comparison:
 
 
 def comparisons(step: Step) -> Iterator[Comparison]:
-    """Calls of torch's losses, and subtractions outside the model between something learned and something given."""
+    """Where something learned meets something given: in one of torch's losses, or in one written by hand."""
     for op in step.ops:
-        if op.name in (*DISTANCES, *BINARY, *CLASSIFICATIONS, "kl_div") or (op.name == "sub" and op.layer is None):
-            first, second = op.argument(0, "input"), op.argument(1, "target", "other")
-            if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-                continue
-            if second.requires_grad and not first.requires_grad and op.name in (*DISTANCES, "sub"):
-                first, second = second, first
-            if first.requires_grad and not second.requires_grad and (op.name != "sub" or step.trace.sources(second)):
-                yield Comparison(op, first, second)
+        first, second = (
+            op.argument(0, "input"),
+            op.argument(2 if op.name == "gather" else 1, "target", "other", "index"),
+        )
+        if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+            continue
+        if second.requires_grad and op.name in (*DISTANCES, "sub"):
+            first, second = second, first
+        if not first.requires_grad or second.requires_grad:
+            continue
+        if op.name in TORCH_LOSSES or (step.trace.sources(second) and _compares_by_hand(step.trace, op)):
+            yield Comparison(op, first, second)
+
+
+def _compares_by_hand(trace: OpTrace, op: Op) -> bool:
+    """The size of a difference, or the log-probabilities that labels pick."""
+    if op.name == "gather":
+        maker = op.maker(op.argument(0, "input"), through=RESHAPES)
+        return maker is not None and maker.name == "log_softmax"
+    return op.name == "sub" and (op.layer is None or is_distance(trace, op))
+
+
+def is_distance(trace: OpTrace, op: Op) -> bool:
+    return op.name in DISTANCES or (op.name == "sub" and any(each.name in _MAGNITUDES for each in trace.readers(op)))
+
+
+def slope(step: Step, tensor: Tensor) -> Tensor | None:
+    """The derivative of the total loss by a tensor of the step, if there is one that can be taken on its own."""
+    try:
+        return torch.autograd.grad(step.result.total_loss, tensor, retain_graph=True, allow_unused=True)[0]
+    except RuntimeError:  # no graph, or a reentrant checkpoint on the way
+        return None
 
 
 def summands(trace: OpTrace, loss: Any) -> list[Any]:
     """The numbers that a loss adds up, in an order that is the same in every step. They may be Python floats."""
-    op = trace.maker(loss)
-    return _summands(op, loss) if op else [loss]
+    return _summands(trace.maker(loss), loss)
 
 
 def _summands(op: Op | None, value: Any) -> list[Any]:
-    if op is None or any(tensor.numel() != 1 for tensor in op.operands) and not _stacks_scalars(op):
+    if op is None or not op.args:
         return [value]
-    if op.name in ("add", "sub", "rsub"):
-        parts: list[Any] = list(op.args[:2])
-    elif op.name in ("sum", "mean") and _stacks_scalars(op):
-        op = op.makers[id(op.args[0])]
-        parts = tensors_in(op.args[0])
-    elif op.name in ("mul", "div", "truediv", "neg", *RESHAPES) and len(op.operands) == 1:
-        inner = _summands(op.maker(op.operands[0]), op.operands[0])
-        return inner if len(inner) > 1 else [value]
+    inner = op.maker(op.args[0])
+    if op.name in ("sum", "mean") and inner is not None and inner.name == "stack" and _is_on_scalars(inner):
+        op, parts = inner, inner.operands
+    elif op.name in ("add", "sub", "rsub") and _is_on_scalars(op):
+        parts = [op.args[0], op.argument(1, "other")]
+    elif op.name in ("mul", "div", "neg", *RESHAPES) and len(op.operands) == 1 and _is_on_scalars(op):
+        scaled = _summands(op.maker(op.operands[0]), op.operands[0])
+        return scaled if len(scaled) > 1 else [value]
     else:
         return [value]
-    return [each for part in parts for each in _summands(op.makers.get(id(part)), part)]
+    return [each for part in parts for each in _summands(op.maker(part), part)]
 
 
-def _stacks_scalars(op: Op) -> bool:
-    maker = op.makers.get(id(op.args[0])) if op.args else None
-    return maker is not None and maker.name == "stack" and all(tensor.numel() == 1 for tensor in maker.operands)
+def _is_on_scalars(op: Op) -> bool:
+    return all(tensor.numel() == 1 for tensor in op.operands)
+
+
+def number(term: Any) -> float:
+    return float(term.detach() if isinstance(term, Tensor) else term)
 
 
 def objectives(step: Step) -> list[tuple[Tensor, set[Tensor]]]:
@@ -76,22 +107,34 @@ def objectives(step: Step) -> list[tuple[Tensor, set[Tensor]]]:
     return found
 
 
+def _graph(values: Iterable[Tensor], skip: tuple[str, ...] = ()) -> Iterator[Any]:
+    pending: list[Any] = [value.grad_fn for value in values]
+    seen: set[Any] = {None}
+    while pending:
+        if (node := pending.pop()) not in seen and not node.name().startswith(skip):
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+            yield node
+
+
+def leaves(values: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors in which gradients of these values would accumulate."""
+    return [node.variable for node in _graph(values) if hasattr(node, "variable")]
+
+
 def reaches(value: Any, parameters: set[Tensor]) -> bool:
-    """Whether the autograd graph of a value leads to one of the parameters."""
-    if not isinstance(value, Tensor) or value.grad_fn is None:
-        return isinstance(value, Tensor) and value in parameters
-    seen, nodes = {value.grad_fn}, [value.grad_fn]
-    while nodes:
-        node = nodes.pop()
-        if getattr(node, "variable", None) in parameters:
-            return True
-        fresh = {child for child, _ in node.next_functions if child is not None} - seen
-        seen |= fresh
-        nodes.extend(fresh)
-    return False
+    """Whether a gradient of the value can arrive at one of the parameters."""
+    if not isinstance(value, Tensor):
+        return False
+    # A custom function, such as a reentrant checkpoint, may train parameters that are not in the graph.
+    return value in parameters or any(
+        getattr(node, "variable", None) in parameters or isinstance(node, BackwardCFunction)
+        for node in _graph([value], skip=_FLAT_NODES)
+    )
 
 
 def sums_to_one(values: Tensor, axis: int) -> bool:
+    """Whether they are probabilities along the axis, as far as their precision tells."""
     slack = 1e-3 if values.dtype in (torch.float32, torch.float64) else 3e-2
     values = values.detach().float()
     return values.shape[axis] > 1 and bool((values >= 0).all() and ((values.sum(axis) - 1).abs() < slack).all())

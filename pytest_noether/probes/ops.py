@@ -1,26 +1,44 @@
 """Record the torch operations that a piece of code runs, with what each was computed from."""
 
+import contextlib
+import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from noether.development.layers import ForwardTap
 from noether.diagnosis import is_user_file, short_path
 
-RESHAPES = frozenset(
+
+def names(text: str) -> frozenset[str]:
+    """A set of operations, written as words."""
+    return frozenset(text.split())
+
+
+RESHAPES = names(
     "T mT clone contiguous cpu double flatten float getitem movedim permute reshape reshape_as squeeze t to transpose "
-    "type_as unflatten unsqueeze view view_as".split()
+    "type_as unflatten unsqueeze view view_as"
 )
-RANDOM = frozenset(
+RANDOM = names(
     "bernoulli exponential multinomial normal poisson rand rand_like randint randint_like randn randn_like random "
-    "randperm uniform gumbel_softmax".split()
+    "randperm uniform gumbel_softmax"
 )
-_SHAPE_ONLY = ("_like", "new_")
+_SYNONYMS = {
+    **dict.fromkeys(("radd", "iadd"), "add"),
+    **dict.fromkeys(("isub", "subtract"), "sub"),
+    **dict.fromkeys(("rmul", "imul", "multiply"), "mul"),
+    **dict.fromkeys(("idiv", "truediv", "itruediv", "divide", "true_divide"), "div"),
+    "absolute": "abs",
+    "clip": "clamp",
+    "expit": "sigmoid",
+    "rmatmul": "matmul",
+}
 _is_users = cache(is_user_file)
 
 
@@ -29,8 +47,8 @@ def name_of(function: Callable[..., Any]) -> str:
     name: str = getattr(function, "__name__", "")
     if name == "__get__":
         return str(getattr(function.__self__, "__name__", ""))  # type: ignore[attr-defined]
-    name = name.strip("_")
-    return name[1:] if name in ("radd", "iadd", "isub", "rmul", "imul", "itruediv", "rmatmul") else name
+    name = name.strip("_").removeprefix("special_")
+    return _SYNONYMS.get(name, name)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -44,10 +62,23 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def user_line() -> str:
     """The innermost line of the user's code that is running."""
-    frame: Any = sys._getframe(1)
+    frame = inspect.currentframe()
     while frame is not None and not _is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return "" if frame is None or frame.f_back is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def at_line(line: str) -> str:
+    """The words that add a `user_line` to a message."""
+    file, _, number = line.rpartition(":")
+    return f" at {short_path(file)}:{number}" if file else ""
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run compiled modules as Python, since the compiler would trace a watcher along with the model."""
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
+        yield
 
 
 @dataclass(eq=False)
@@ -63,6 +94,8 @@ class Op:
     """By the id of an argument, the operation that had last written it."""
     sources: frozenset[str]
     """The named inputs that its values come from."""
+    has_autograd: bool = True
+    """Whether it ran outside `no_grad`."""
 
     def argument(self, position: int, *names: str, default: Any = None) -> Any:
         named = (self.kwargs[name] for name in names if name in self.kwargs)
@@ -80,9 +113,8 @@ class Op:
         return op
 
     def __str__(self) -> str:
-        file, _, line = self.line.rpartition(":")
         layer = f" in the layer {self.layer}" if self.layer else ""
-        return f"{self.name}{layer}" + (f" at {short_path(file)}:{line}" if file else "")
+        return f"{self.name}{layer}{at_line(self.line)}"
 
 
 class OpTrace(TorchFunctionMode):
@@ -91,10 +123,11 @@ class OpTrace(TorchFunctionMode):
     def __init__(self, named: Mapping[str, Tensor] | None = None, tap: ForwardTap | None = None) -> None:
         super().__init__()
         self.ops: list[Op] = []
-        self._named, self._tap = dict(named or {}), tap
+        self.named, self._tap = dict(named or {}), tap
         self._makers: dict[int, Op] = {}
+        self._readers: dict[Op, list[Op]] = {}
         self._sources: dict[int, frozenset[str]] = {}
-        for name, tensor in self._named.items():
+        for name, tensor in self.named.items():
             self._sources[id(tensor)] = self.sources(tensor) | {name}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -103,23 +136,27 @@ class OpTrace(TorchFunctionMode):
         name = name_of(func)
         written = [args[0]] if name == "setitem" else tensors_in(result)
         if written and not (name in RESHAPES and args and result is args[0]):
-            operands = tensors_in((args, kwargs))
-            read = [] if name.endswith(_SHAPE_ONLY[0]) or name.startswith(_SHAPE_ONLY[1]) else operands
-            read = read[:1] if name.endswith("_as") or name == "to" else read
-            op = Op(
-                name,
-                args,
-                kwargs,
-                written[0] if name == "setitem" else result,
-                self._tap.stack[-1] if self._tap and self._tap.stack else None,
-                user_line(),
-                {id(tensor): self._makers[id(tensor)] for tensor in read if id(tensor) in self._makers},
-                frozenset().union(*map(self.sources, read)),
-            )
-            self.ops.append(op)
-            for tensor in written:
-                self._makers[id(tensor)], self._sources[id(tensor)] = op, op.sources
+            self._record(name, args, kwargs, written[0] if name == "setitem" else result)
         return result
+
+    def _record(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        read = _values_read(name, tensors_in((args, kwargs)))
+        op = Op(
+            name,
+            args,
+            kwargs,
+            result,
+            layer=self._tap.stack[-1] if self._tap and self._tap.stack else None,
+            line=user_line(),
+            makers={id(tensor): self._makers[id(tensor)] for tensor in read if id(tensor) in self._makers},
+            sources=frozenset().union(*map(self.sources, read)),
+            has_autograd=torch.is_grad_enabled(),
+        )
+        self.ops.append(op)
+        for maker in set(op.makers.values()):
+            self._readers.setdefault(maker, []).append(op)
+        for tensor in tensors_in(result):
+            self._makers[id(tensor)], self._sources[id(tensor)] = op, op.sources
 
     def sources(self, value: Any) -> frozenset[str]:
         return self._sources.get(id(value), frozenset())
@@ -137,4 +174,24 @@ class OpTrace(TorchFunctionMode):
         return [op for op in self.ops if op in found]
 
     def readers(self, op: Op) -> Iterator[Op]:
-        return (later for later in self.ops if op in later.makers.values())
+        return iter(self._readers.get(op, ()))
+
+    def after(self, starts: Iterable[Op], *, through: Callable[[Op], bool] = lambda _: True) -> set[Op]:
+        """The operations that build on some others. Those that `through` refuses are included, and not followed."""
+        found, pending = set[Op](), list(starts)
+        while pending:
+            fresh = set(self.readers(pending.pop())) - found
+            found |= fresh
+            pending += filter(through, fresh)
+        return found
+
+    def differentiated_inputs(self) -> set[int]:
+        """The ids of the tensors that the code itself took a derivative by."""
+        return {id(tensor) for op in self.ops if op.name == "grad" for tensor in op.operands}
+
+
+def _values_read(name: str, operands: list[Tensor]) -> list[Tensor]:
+    """Without the operands that only lend their shape, dtype or device."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return []
+    return operands[:1] if name.endswith("_as") or name == "to" else operands

@@ -1,34 +1,40 @@
 """Traced forward passes and training steps, and the roles of a batch's fields."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from noether import tree
 from noether.adapters.routing import WHOLE_BATCH
 from noether.adapters.trainer import PlainTrainer
 from noether.core.utils.seeding import seeded
-from noether.development.layers import ForwardTap
 from noether.development.rig import Rig
 from noether.training.trainers.types import TrainerResult
 from pytest_noether.exemptions import is_stage_skipped
 from pytest_noether.findings import NotApplicable
 from pytest_noether.lab import Lab, awaken
-from pytest_noether.probes.ops import Op, OpTrace
-from pytest_noether.probes.values import numeric, tolerance
+from pytest_noether.probes.calls import Tap
+from pytest_noether.probes.ops import Op, OpTrace, uncompiled
+from pytest_noether.probes.values import gap, numeric, tolerance
 
 
 @dataclass
 class Pass:
-    """One traced run. `batch` is the copy that the code was given."""
+    """One traced run. `batch` is the copy that the code was given, and `trace.named` holds its original tensors."""
 
     batch: Any
     trace: OpTrace
-    tap: ForwardTap
+    tap: Tap
     output: Any
+
+    @property
+    def inside(self) -> list[Op]:
+        """The operations of the model, without those of a training step around it."""
+        return [op for op in self.trace.ops if op.layer is not None]
 
 
 @dataclass
@@ -39,18 +45,35 @@ class Step(Pass):
     rig: Rig
 
 
+@contextlib.contextmanager
+def tracing(rig: Rig, batch: Any, substitute: Callable[[int, Any], Any] | None = None) -> Iterator[Pass]:
+    """A pass that the block is to run on `batch` of it. What it records outlives an error."""
+    placed = rig.place(batch)
+    with Tap(rig, placed, substitute) as tap, OpTrace(tree.tensors(placed), tap) as trace:
+        yield Pass(placed, trace, tap, None)
+
+
 def traced_forward(rig: Rig, batch: Any) -> Pass:
-    placed = rig.place(batch)
-    with ForwardTap(rig.model) as tap, OpTrace(tree.tensors(placed), tap) as trace:
-        output = rig.forward(placed)
-    return Pass(placed, trace, tap, output)
+    with tracing(rig, batch) as run:
+        run.output = rig.forward(run.batch)
+    return run
 
 
-def traced_step(rig: Rig, batch: Any) -> Step:
-    placed = rig.place(batch)
-    with ForwardTap(rig.model) as tap, OpTrace(tree.tensors(placed), tap) as trace:
-        result = rig.step(placed)
-    return Step(placed, trace, tap, tap.output, result, trace.behind(result.total_loss), rig)
+def traced_step(rig: Rig, batch: Any, substitute: Callable[[int, Any], Any] | None = None) -> Step:
+    with tracing(rig, batch, substitute) as run:
+        result = rig.step(run.batch)
+    return Step(run.batch, run.trace, run.tap, run.tap.output, result, run.trace.behind(result.total_loss), rig)
+
+
+@contextlib.contextmanager
+def preserving(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Put their values back after the block. It goes through `.data`, so that graphs which saved them stay valid."""
+    saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, before in saved:
+            tensor.data = before
 
 
 @contextlib.contextmanager
@@ -60,14 +83,25 @@ def scratch(lab: Lab) -> Iterator[Rig]:
         yield awaken(lab.rig())
         return
     rig = lab.specimen
-    buffers = [(buffer, buffer.clone()) for buffer in rig.model.buffers()]
     rig.model.train()
     try:
-        yield rig
+        with preserving(rig.model.buffers()):
+            yield rig
     finally:
         rig.model.zero_grad()
-        for buffer, before in buffers:
-            buffer.data.copy_(before)  # through .data, so that graphs which saved the buffer stay valid
+
+
+@contextlib.contextmanager
+def shaken(parameters: Iterable[Tensor], relative: float, absolute: float = 0.0) -> Iterator[None]:
+    """Add noise to parameters for the length of a block."""
+    originals = [(parameter, parameter.data) for parameter in parameters]
+    try:
+        for parameter, values in originals:
+            parameter.data = values + (relative * values.abs() + absolute) * torch.randn_like(values)
+        yield
+    finally:
+        for parameter, values in originals:
+            parameter.data = values
 
 
 def probe_batch(lab: Lab) -> Any:
@@ -75,9 +109,14 @@ def probe_batch(lab: Lab) -> Any:
     return lab.batch(size=lab.effort(max(lab.batch_size, 2), 2))
 
 
+def is_called_by_the_step(lab: Lab) -> bool:
+    """Whether only the training step knows how to call the model, so that a forward pass runs that code too."""
+    return lab.specimen.input_names(lab.batch()) is None
+
+
 def eval_pass(lab: Lab) -> Pass:
     def run() -> Pass:
-        lab.specimen.evaluate(probe_batch(lab))  # fills any cache, and shows whether the model needs autograd
+        evaluate(lab.specimen, probe_batch(lab))  # fills any cache, and shows whether the model needs autograd
         with lab.specimen.evaluating():
             return traced_forward(lab.specimen, probe_batch(lab))
 
@@ -92,10 +131,27 @@ def training_step(lab: Lab) -> Step:
     return lab.once("training step", run)
 
 
-def outputs(rig: Rig, batch: Any, seed: int = 0) -> dict[str, torch.Tensor]:
+def evaluate(rig: Rig, batch: Any, seed: int = 0) -> Any:
+    """What the model returns in eval mode."""
+    with seeded(seed), Tap(rig, batch):
+        return rig.evaluate(batch)
+
+
+def outputs(rig: Rig, batch: Any, seed: int = 0) -> dict[str, Tensor]:
     """The numbers that the model gives in eval mode."""
-    with seeded(seed):
-        return numeric(rig.evaluate(batch))
+    return numeric(evaluate(rig, batch, seed))
+
+
+def outputs_of_the_model_alone(lab: Lab, seed: int = 0) -> dict[str, Tensor]:
+    """The specimen's numbers for the probe batch in eval mode, with none of a training step's code run around it."""
+    if not is_called_by_the_step(lab):
+        return outputs(lab.specimen, probe_batch(lab), seed)
+    tap = eval_pass(lab).tap
+    try:
+        with seeded(seed), uncompiled(), lab.specimen.evaluating():
+            return numeric({f"{call.name}#{n + 1}": tap.entries[n]() for n, call in enumerate(tap.calls)})
+    except Exception as error:
+        raise NotApplicable("the calls that the training step makes cannot be repeated on their own") from error
 
 
 def loss_value(rig: Rig, batch: Any, seed: int = 0) -> float:
@@ -104,15 +160,39 @@ def loss_value(rig: Rig, batch: Any, seed: int = 0) -> float:
         return float(rig.step(rig.place(batch)).total_loss.detach())
 
 
+def loss_if_accepted(rig: Rig, batch: Any) -> float | None:
+    """The loss of made-up values, which it may refuse."""
+    try:
+        return loss_value(rig, batch)
+    except Exception:
+        return None
+
+
 def rounding(lab: Lab) -> float:
-    """The relative difference that the lowest precision in the model explains, if it is below float32's."""
-    dtypes = {op.result.dtype for op in eval_pass(lab).trace.ops if isinstance(op.result, torch.Tensor)}
-    uses_tf32 = lab.device.type == "cuda"  # convolutions do by default
-    return max([*map(tolerance, dtypes), tolerance(torch.float16) if uses_tf32 else 0.0])
+    """The relative difference that the lowest precision in the model explains."""
+
+    def measure() -> float:
+        dtypes = {op.result.dtype for op in eval_pass(lab).trace.ops if isinstance(op.result, Tensor)}
+        dtypes |= {value.dtype for value in numeric(eval_pass(lab).output).values()}  # TorchScript is not traced
+        uses_tf32 = lab.device.type == "cuda"  # convolutions do by default
+        return max(tolerance(torch.float16 if uses_tf32 else torch.float64), *map(tolerance, dtypes), 0.0)
+
+    return lab.once("rounding", measure)
 
 
-def has_convolution(lab: Lab) -> bool:
-    return any(op.name.startswith(("conv", "avg_pool", "max_pool")) for op in eval_pass(lab).trace.ops)
+def apart(lab: Lab, one: dict[str, Tensor], other: dict[str, Tensor]) -> list[str]:
+    """The outputs that differ by more than rounding."""
+    return [name for name in one if name in other and gap(one[name], other[name]) > rounding(lab)]
+
+
+def require_steady(lab: Lab) -> None:
+    """Comparing two passes means nothing unless the same random numbers give the same output."""
+
+    def is_steady() -> bool:
+        return not apart(lab, *(outputs(lab.specimen, probe_batch(lab)) for _ in range(2)))
+
+    if not lab.once("steady", is_steady):
+        raise NotApplicable("the output varies from pass to pass, also with the same seed")
 
 
 @dataclass(frozen=True)
@@ -126,7 +206,7 @@ def _leaves_under(names: Any, parts: Any) -> list[str]:
 
 
 def stated_roles(lab: Lab, names: Any) -> Roles:
-    """The roles of these fields as far as the config shows, without building a model. In a tuple, the last is the target."""
+    """The roles of these fields as far as the config shows, with no model built. A tuple ends in its target."""
     model, trainer = lab.config.model, lab.config.trainer
     inputs = getattr(model, "forward_properties", None) or getattr(trainer, "forward_properties", None)
     targets = getattr(trainer, "target_properties", None)
@@ -143,20 +223,28 @@ def input_fields(lab: Lab) -> list[str]:
     parts = lab.specimen.input_names(batch)
     if parts is not None:
         return _leaves_under(numeric(batch), parts)
-    reached = {name for op in eval_pass(lab).trace.ops if op.layer is not None for name in op.sources}
+    run = eval_pass(lab)
+    reached = {name for op in run.inside for name in op.sources} | handed_over(run)
     return [name for name in numeric(batch) if name in reached]
+
+
+def handed_over(run: Pass) -> set[str]:
+    """The fields that are arguments of a call into the model, each on its own and not inside a container."""
+    given = [value for entry in run.tap.entries for value in (*entry.arguments[0], *entry.arguments[1].values())]
+    return {name for value in given for name in run.trace.sources(value)}
 
 
 def target_fields(lab: Lab) -> list[str]:
     """The declared targets; without any, the fields that reach the loss and not the model."""
-    rig, batch = lab.specimen, lab.batch()
-    names = list(numeric(batch))
-    is_routed = isinstance(rig.trainer, PlainTrainer) and not rig.is_lightning
-    declared = rig.trainer.route(batch, rig.model)[1] if is_routed else rig.trainer.target_properties  # type: ignore[attr-defined]
+    rig, trainer, batch = lab.specimen, lab.specimen.trainer, lab.batch()
+    declared = trainer.target_properties
+    if isinstance(trainer, PlainTrainer) and not rig.is_lightning:
+        declared = trainer.route(batch, rig.model)[1]
     if declared:
-        return _leaves_under(names, declared)
+        return _leaves_under(numeric(batch), declared)
     step, inputs = training_step(lab), input_fields(lab)
-    return [name for name in names if name in step.trace.sources(step.result.total_loss) and name not in inputs]
+    read = step.trace.sources(step.result.total_loss)
+    return [name for name in numeric(batch) if name in read and name not in inputs]
 
 
 @contextlib.contextmanager

@@ -1,0 +1,148 @@
+"""That the targets mean what they seem to: no negative index, and no copy among the inputs."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from noether import tree
+from pytest_noether.findings import Violation, warn
+from pytest_noether.lab import Lab
+from pytest_noether.probes import passes
+from pytest_noether.probes.padding import holds_integers
+from pytest_noether.probes.values import changed, digest, numeric
+from pytest_noether.registry import check
+
+_SMALL_SAMPLE, _MANY_SAMPLES = 2**12, 128
+"""Of samples with fewer numbers, so many are compared, so that a rare label does not match a feature by chance."""
+_LEAST_ROWS, _LEAST_UNUSUAL = 16, 4
+"""A copy is evidence only with so many values, of which so many are not the commonest one."""
+_MOST_CHANNELS = 1024
+_SAME_UP_TO_SCALE = 1 - 1e-9
+
+
+def _wrapped_to(lab: Lab, batch: Any, name: str) -> int | None:
+    """The number of classes, if the loss takes a negative label of this field for one counted from the end."""
+    labels = tree.tensors(batch).get(name)
+    if labels is None or not holds_integers(labels) or not (labels < 0).any():
+        return None
+    with passes.scratch(lab) as rig:
+
+        def loss(values: Tensor) -> float | None:
+            with passes.preserving(rig.model.buffers()):
+                return passes.loss_if_accepted(rig, tree.replace(batch, {name: values}))
+
+        indexed = [op for op in passes.traced_step(rig, batch).ops if op.name in ("getitem", "setitem")]
+        widths: set[int] = {size for op in indexed if name in op.sources for size in op.args[0].shape}
+        for classes in sorted(size for size in widths if size > max(int(labels.abs().max()), 1)):
+            wrapped, other = (torch.where(labels < 0, (labels + shift) % classes, labels) for shift in (0, 1))
+            if loss(wrapped) == loss(labels) != loss(other):
+                return classes
+    return None
+
+
+@check("trainer", gate=True, real_data=True)
+def labels_in_range(lab: Lab) -> None:
+    """A negative label is ignored by the loss, and not read as one of the last classes.
+
+    Typical cause: -1 for an unknown label, used as an index.
+    Cannot see: labels that are too large, which fail `trainer::every_sample`. A class that is otherwise unused warns.
+    """
+    pool = lab.pool()
+    for source, column in pool.columns.items():
+        if not holds_integers(column[0]) or (values := torch.cat([v.flatten() for v in column])).ge(0).all():
+            continue
+        negative = [position for position, value in enumerate(column) if (value < 0).any()]
+        batch = lab.batch_of(None, [negative[0], *range(1, lab.effort(max(lab.batch_size, 2), 2))])
+        for name in passes.target_fields(lab):
+            if (classes := _wrapped_to(lab, batch, name)) is None:
+                continue
+            label = int(tree.tensors(batch)[name].min())
+            summary = f"the label {label} in {name!r} is trained as class {label + classes}"
+            if (values == label + classes).any():
+                raise Violation(
+                    summary,
+                    found=[f"{source} is negative at {pool.describe(negative)}"],
+                    at=lab.dataset_key(pool.name, "kind"),
+                    hint="A negative index counts from the end. Repair these labels, or mask them in the loss.",
+                )
+            warn(summary)
+
+
+def _tables(given: Tensor, target: Tensor) -> Iterator[tuple[int | None, Tensor, Tensor]]:
+    """An input and a target as channels by rows, in each way that they line up. Without an axis, rows are samples."""
+    for axis in dict.fromkeys((given.ndim - 1, 1)):
+        rows = given.numel() // given.shape[axis]
+        wanted = target.movedim(axis, -1) if target.ndim == given.ndim else target
+        if wanted.shape[: given.ndim - 1].numel() == rows:
+            yield axis, given.movedim(axis, -1).reshape(rows, -1).T, wanted.reshape(rows, -1).T
+    if given.ndim > 2 and target.shape[:1] == given.shape[:1]:
+        yield None, given.flatten(1).T, target.reshape(len(target), -1).T
+
+
+def _is_telling(wanted: Tensor) -> bool:
+    commonest = max(int(goal.unique(return_counts=True)[1].max()) for goal in wanted)
+    return wanted.shape[1] >= _LEAST_ROWS and commonest <= wanted.shape[1] - _LEAST_UNUSUAL
+
+
+def _is_read(lab: Lab, source: str, axis: int | None, channels: list[int]) -> bool:
+    """The model, or the step, may cut the target off the input itself."""
+    batch = passes.probe_batch(lab)
+    if (given := tree.tensors(batch).get(source)) is None:
+        return True
+    altered = given.detach().contiguous().clone()
+    table = altered.flatten(1) if axis is None else altered.movedim(axis, -1)
+    table[..., channels] += 1 + torch.rand(len(channels))
+    try:
+        return bool(
+            changed(*(passes.outputs(lab.specimen, tree.replace(batch, {source: v})) for v in (given, altered)))
+        )
+    except Exception:
+        return True
+
+
+def _has_scaled_copy(offered: Tensor, goal: Tensor) -> bool:
+    rows, goal = offered - offered.mean(1, keepdim=True), goal - goal.mean()
+    return bool(((rows @ goal).abs() > _SAME_UP_TO_SCALE * rows.norm(dim=1) * goal.norm()).any())
+
+
+def _require_no_copy(lab: Lab, source: str, name: str, given: Tensor, target: Tensor) -> None:
+    for axis, offered, wanted in _tables(given, target):
+        if len(offered) > _MOST_CHANNELS or len(wanted) >= len(offered) or not _is_telling(wanted):
+            continue
+        offered, wanted = offered.double().nan_to_num(), wanted.double().nan_to_num()
+        places = {digest(channel): position for position, channel in reversed(list(enumerate(offered)))}
+        copies = [places[key] for key in map(digest, wanted) if key in places]
+        if len(copies) < len(wanted):
+            if len(wanted) == 1 and _has_scaled_copy(offered, wanted[0]):
+                warn(f"a channel of the input {source!r} is a scaled copy of the target {name!r}")
+        elif _is_read(lab, source, axis, copies):
+            part = "entry" if axis is None else "channel"
+            summary = f"the target {name!r} is {part} {', '.join(map(str, copies[:8]))} of the input {source!r}"
+            # To recall an early step is a task of its own. The last step of a window is a slip in its bounds.
+            is_recalled = axis is None and min(copies) < len(offered) - given[0, 0].numel()
+            if 2 * len(wanted) <= len(offered) and not is_recalled:
+                hint = "The model can copy the answer. Take it out of the inputs."
+                raise Violation(summary, at=lab.dataset_key(lab.training_set, "pipeline"), hint=hint)
+            warn(summary)
+            return
+
+
+@check("trainer", real_data=True)
+def target_leak(lab: Lab) -> None:
+    """The target is not a part of an input. An input that is the target as a whole is an autoencoder.
+
+    Typical cause: the label column is left among the features; a window that includes the step to be forecast.
+    Cannot see: a feature that is derived from the target. A scaled copy, an early step or most of an input warns.
+    """
+    pool = lab.pool()
+    size = min(_MANY_SAMPLES, len(pool)) if pool.largest < _SMALL_SAMPLE else lab.batch_size
+    fields = numeric(lab.batch(size=max(size, 1)))
+    for source, name in itertools.product(passes.input_fields(lab), passes.target_fields(lab)):
+        given, target = fields.get(source), fields.get(name)
+        if given is None or target is None or given.ndim < 2 or not given.is_floating_point():
+            continue
+        if 0 < target.numel() < given.numel() and target.ndim:
+            _require_no_copy(lab, source, name, given, target)
