@@ -56,6 +56,7 @@ def _trained(step: passes.Step, output: Tensor, masks: list[Tensor]) -> Tensor |
     """For each padded position of an output, whether the loss has a gradient there."""
     # A model of the next token is given the sequence without its last one.
     masks = [*masks, *(mask[:, :-1] for mask in masks)]
+    masks.sort(key=lambda mask: mask.shape != output.shape[:2])  # the classes may be as many as another field's steps
     padded = next((mask for mask in masks if _by_position(output, *mask.shape) is not None), None)
     if padded is None or not _meets_a_target_per_position(step, output, padded[:, 1:].numel()):
         return None

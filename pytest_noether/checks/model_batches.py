@@ -13,7 +13,7 @@ from pytest_noether.probes.layout import SteadyBatches, holds, holds_rows_elsewh
 from pytest_noether.probes.ops import RANDOM, Op
 from pytest_noether.probes.padding import window_reach
 from pytest_noether.probes.search import Positions, smallest_batch
-from pytest_noether.probes.values import gap, numeric
+from pytest_noether.probes.values import as_tensor, gap, numeric
 from pytest_noether.registry import check
 
 _JITTER = 0.01
@@ -118,14 +118,27 @@ def _is_random(lab: Lab) -> bool:
     return bool(passes.apart(lab, *(passes.outputs(lab.specimen, passes.probe_batch(lab), seed) for seed in (0, 1))))
 
 
-def _reorders_samples(op: Op) -> bool:
+def _reorders_samples(op: Op, run: passes.Pass) -> bool:
     """As a training step does for mixup, or to make negative pairs."""
     if op.layer is not None or not op.sources:
         return False
     if op.name in ("roll", "flip"):
         return op.argument(2 if op.name == "roll" else 1, "dims") in (0, (0,), [0])
-    makers = [op.maker(index, through=frozenset({"to", "long"})) for index in op.operands[1:]]
-    return op.name in ("getitem", "index_select") and any(each and each.name in RANDOM for each in makers)
+    if op.name not in ("getitem", "index_select"):
+        return False
+    index = op.argument(1 if op.name == "getitem" else 2, "index")
+    index = index[0] if isinstance(index, tuple) and index else index
+    order = as_tensor(index)
+    if order is None or order.shape != op.args[0].shape[:1] or run.trace.sources(index):
+        return False
+    return order.tolist() != list(range(len(order)))
+
+
+def _step_mixes_samples(run: passes.Pass) -> bool:
+    """By reordering them, or by adapting to the whole batch with a gradient before a further call."""
+    names = ["model" if op.layer is not None else op.name for op in run.trace.ops]
+    adapts = "grad" in names and "model" in names[names.index("grad") :]
+    return adapts or any(_reorders_samples(op, run) for op in run.trace.ops)
 
 
 @check("model")
@@ -135,7 +148,7 @@ def independence(lab: Lab) -> str:
     Typical cause: a softmax or mean over the batch axis; `reshape` for `transpose`; pooling over padding.
     Cannot see: outputs that relate all samples, and steps that mix them on purpose. A convolution's rim only warns.
     """
-    if any(map(_reorders_samples, passes.eval_pass(lab).trace.ops)):
+    if _step_mixes_samples(passes.eval_pass(lab)):
         raise NotApplicable("the training step mixes the samples before it calls the model")
     passes.require_steady(lab)
     company = _Company(lab)

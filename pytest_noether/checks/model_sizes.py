@@ -62,7 +62,7 @@ def _is_the_loss_refusing(lab: Lab, size: int) -> bool:
     rig = lab.specimen
     with contextlib.suppress(Exception), rig.evaluating(), passes.tracing(rig, lab.batch(size=size)) as run:
         rig.forward(run.batch)
-    has_returned = bool(run.tap.calls) and len(run.tap.entries) == len(run.tap.calls)
+    has_returned = bool(run.tap.calls) and run.tap.calls[-1].output is not None
     return has_returned and not any(map(_drops_the_batch_axis, run.trace.ops))
 
 

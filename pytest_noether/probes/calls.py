@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from noether import tree
 from noether.adapters.lightning.rehearsal import overridden
@@ -20,6 +19,7 @@ from pytest_noether.probes.ops import uncompiled
 class Entry:
     """An outermost call into the model, which can be made again without the training step around it."""
 
+    name: str
     module: nn.Module
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     autocast: torch.autocast
@@ -31,35 +31,38 @@ class Entry:
 
 
 class Tap(ForwardTap):
-    """Also keeps what each call was given, and counts `self.forward(x)` in a training step as a call."""
+    """Where a training step calls the model, it also keeps what each call is given, and counts `self.forward(x)`."""
 
     def __init__(self, rig: Rig, batch: Any, substitute: Callable[[int, Any], Any] | None = None) -> None:
         super().__init__(rig.model, substitute)
         self.entries: list[Entry] = []
-        self._args: tuple[Any, ...] = ()
         self._rig, self._is_in_step = rig, rig.input_names(batch) is None
 
     def __enter__(self) -> Self:
         super().__enter__()
         self.enter_context(uncompiled())
-        self.enter_context(register_module_forward_pre_hook(self._note))
-        self.enter_context(register_module_forward_hook(self._keep, with_kwargs=True))
-        module, forward = self._rig.module, self._rig.module.forward
+        for module in self._starts if self._is_in_step else ():
+            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                # torch never quite forgets a global hook that takes keywords.
+                self.enter_context(module.register_forward_pre_hook(self._keep, with_kwargs=True))
+                if module is self._rig.module:
+                    self.enter_context(overridden(module, "forward", self._as_a_call(module)))
+        return self
+
+    def _as_a_call(self, module: nn.Module) -> Callable[..., Any]:
+        forward = module.forward
 
         @functools.wraps(forward)
         def call(*args: Any, **kwargs: Any) -> Any:
             return forward(*args, **kwargs) if self.stack else module(*args, **kwargs)
 
-        if self._is_in_step and not isinstance(module, torch.jit.ScriptModule):
-            self.enter_context(overridden(module, "forward", call))
-        return self
+        return call
 
-    def _note(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if len(self.stack) == 1 and self._names.get(module) == self.stack[0]:
-            self._args = tree.map_tensors(lambda tensor: tensor, args)  # the call may add to a dict, or take from it
-
-    def _keep(self, module: nn.Module, _args: Any, kwargs: dict[str, Any], _output: Any) -> None:
-        if len(self.entries) < len(self.calls):
+    def _keep(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if len(self.stack) == 1:
             device = self._rig.device.type
             autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-            self.entries.append(Entry(module, (self._args, kwargs), autocast))
+            arguments = tree.map_tensors(lambda tensor: tensor, (args, kwargs))  # the call may change a dict
+            self.entries.append(
+                Entry(f"{self.stack[0] or 'forward'}#{len(self.calls) + 1}", module, arguments, autocast)
+            )

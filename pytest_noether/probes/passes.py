@@ -146,10 +146,10 @@ def outputs_of_the_model_alone(lab: Lab, seed: int = 0) -> dict[str, Tensor]:
     """The specimen's numbers for the probe batch in eval mode, with none of a training step's code run around it."""
     if not is_called_by_the_step(lab):
         return outputs(lab.specimen, probe_batch(lab), seed)
-    tap = eval_pass(lab).tap
+    entries = eval_pass(lab).tap.entries
     try:
         with seeded(seed), uncompiled(), lab.specimen.evaluating():
-            return numeric({f"{call.name}#{n + 1}": tap.entries[n]() for n, call in enumerate(tap.calls)})
+            return numeric({entry.name: entry() for entry in entries})
     except Exception as error:
         raise NotApplicable("the calls that the training step makes cannot be repeated on their own") from error
 

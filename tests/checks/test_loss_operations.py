@@ -51,6 +51,14 @@ def consistency(out):
     return (guess * guess.log()).mean() - (guess * out.log_softmax(1)).mean()
 
 
+def time_first(prepare):
+    return config(
+        net(lambda m, x: m.a(x.transpose(0, 1))),
+        lambda out, y: F.cross_entropy(out.flatten(0, 1), prepare(y).reshape(-1)),
+        STEPS,
+    )
+
+
 def ranking(out, y):
     return ((out - out.T) * (y[:, None] - y).sign()).neg().sigmoid().mean()
 
@@ -110,6 +118,7 @@ FAULTS = {
         "a sigmoid is",
     ),
     "relu": ("activations", ending(torch.relu, BCE, FLAGS), "no probability is below one half"),
+    "arguments swapped": ("activations", config(net(), lambda out, y: BCE(y, out), FLAGS), "the labels as its input"),
     "scores into nll": ("activations", config(net(), F.nll_loss, CLASSES), "expects log-probabilities"),
     "scores into ctc": ("activations", ctc(lambda h: h), "ctc_loss expects"),
     "probabilities into kl_div": (
@@ -132,6 +141,7 @@ FAULTS = {
         ),
         "turns (8, 5, 3) into (8, 3, 5)",
     ),
+    "scores by time, labels by sample": ("class_axis", time_first(lambda y: y), "(6, 8, 3) and labels of shape (8, 6)"),
     "soft targets, classes last": (
         "class_axis",
         config(net(), lambda out, y: F.cross_entropy(out, F.one_hot(y, 3).float()), STEPS),
@@ -170,6 +180,7 @@ CORRECT = {
         CONV, lambda out, y: F.cross_entropy(out.permute(0, 2, 3, 1).reshape(-1, 3), y.view(-1)), PIXELS
     ),
     "pixels in a row": config(CONV, lambda out, y: F.cross_entropy(out.view(len(y), 3, -1), y.flatten(1)), PIXELS),
+    "both by time": time_first(torch.t),
     "anchors": config(
         net(a=linear(4, 6)),
         lambda out, y: F.cross_entropy(out.view(-1, 3), y.view(-1)),

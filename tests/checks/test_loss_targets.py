@@ -120,6 +120,11 @@ FAULTS = {
         config(net(lambda m, x: m.a(x).transpose(1, 2)), F.cross_entropy, TAGS, pad_both(0)),
         "padded positions",
     ),
+    "padded with a class, one step short": (
+        "ignores_padding",
+        config(lit(lambda m, x, y: tagging(m(x[:, :-1]), y[:, 1:])), samples=TAGS, collate=pad_both(0)),
+        "padded positions",
+    ),
     "mean over the padded length": (
         "ignores_padding",
         config(net(), F.l1_loss, data(lambda i: (torch.randn(length(i), 4), torch.randn(length(i), 3))), pad_both(0)),

@@ -1,6 +1,7 @@
 """Batch sizes, the company of a sample, and padding."""
 
 import lightning
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -66,8 +67,16 @@ def convolved(pool, width=3):
     return net(forward, a=lambda: nn.Conv1d(4, 3, 3, padding=1), b=lambda: nn.Conv1d(3, 3, width, padding="same"))
 
 
-def mixup(m, x, y):
-    order = torch.randperm(len(x), device=x.device)
+def adapts(m, x, y):
+    def loss(weights):
+        return F.mse_loss(torch.func.functional_call(m.a, weights, (x,)), y)
+
+    weights = dict(m.a.named_parameters())
+    return loss({name: weights[name] - 0.1 * slope for name, slope in torch.func.grad(loss)(weights).items()})
+
+
+def mixup(m, x, y, shuffled=torch.randperm):
+    order = shuffled(len(x))
     scores = m(0.7 * x + 0.3 * x[order])
     return 0.7 * F.cross_entropy(scores, y) + 0.3 * F.cross_entropy(scores, y[order])
 
@@ -124,6 +133,11 @@ FAULTS = {
             lit(lambda m, x, y: F.binary_cross_entropy_with_logits(m(x).squeeze(), y.sigmoid()), a=linear(4, 1)),
             samples=NUMBERS,
         ),
+        "for a batch of 1",
+    ),
+    "literal size in Lightning": (
+        "batch_sizes",
+        config(lit(lambda m, x, y: F.mse_loss(m(x), y), lambda m, x: m.a(x.view(8, 4)))),
         "for a batch of 1",
     ),
     "loss refuses the last batch": ("batch_sizes", with_loader(lit(fixed_labels)), "one of 8 works"),
@@ -217,6 +231,8 @@ CORRECT = {
     ),
     "batch norm": config(net(lambda m, x: m.a(m.norm(x)), norm=lambda: nn.BatchNorm1d(4))),
     "mixup in the step": config(lit(mixup), samples=CLASSES),
+    "mixup with NumPy": config(lit(lambda m, x, y: mixup(m, x, y, np.random.permutation)), samples=CLASSES),
+    "inner step on the batch": config(lit(adapts)),
     "similarities": config(
         net(lambda m, x: torch.cat([m.a(x)[:, :1], m.a(x) @ m.a(x).T], 1)),
         lambda scores, y: F.mse_loss(scores[:, :3], y[:, : scores.shape[1]]),

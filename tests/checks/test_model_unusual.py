@@ -111,6 +111,9 @@ MODELS = {
     "gradient penalty": config(lit(with_penalty)),
     "vmap": config(net(with_jacobian)),
     "scripted layer": config(net(a=lambda: torch.jit.script(nn.Linear(4, 3))), two_terms),
+    "scripted layer in Lightning": config(
+        lit(lambda m, x, y: F.mse_loss(m.a(x), y), a=lambda: torch.jit.script(nn.Linear(4, 3)))
+    ),
     "compiled layer": config(net(a=lambda: torch.compile(nn.Linear(4, 3), backend="eager"))),
     "lazy": config(net(lambda m, x: m.b(m.a(x)), a=lambda: nn.LazyLinear(3), b=nn.LazyBatchNorm1d)),
     "tied": config(net(tied, a=None, table=lambda: nn.Embedding(WORDS, 4)), F.cross_entropy, bags()),
