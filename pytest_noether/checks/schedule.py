@@ -4,14 +4,19 @@ import math
 
 from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab
-from pytest_noether.probes.rates import MOST_TICKS, Curve, curves
+from pytest_noether.probes.optimizers import survey
+from pytest_noether.probes.rates import POINTS, Curve, Length, curves
+from pytest_noether.probes.short_run import late_run, straight_run
 from pytest_noether.registry import check
 
-_NEGLIGIBLE = 1e-3
-
-
-def _curves(lab: Lab) -> list[Curve]:
-    return lab.once("curves", lambda: curves(lab.rig()))
+_NEGLIGIBLE = 0.99e-3
+"""Of the peak. Three steps down by a tenth are a usual recipe, and stay just above it."""
+_DISTINCT_PACES = 4
+"""With fewer updates in an epoch, the two paces are too alike to tell apart."""
+_DECAYED, _ENDED, _UNDER_WAY = 0.1, 0.03, 0.25
+"""Fractions of the peak."""
+_AGREEING, _AS_A_FACTOR = 2, 0.01
+"""`lr` agrees with a peak within this ratio. Beside a peak of exactly 1, so small an `lr` was meant to be scaled."""
 
 
 @check("optimizer", gate=True)
@@ -21,63 +26,122 @@ def pace(lab: Lab) -> str:
     Typical cause: a warm-up counted in updates is returned to Lightning without `"interval": "step"`.
     Cannot see: runs of unknown length or of over 20,000 updates, and schedulers that are stepped by hand.
     """
-    paced = [curve for curve in _curves(lab) if curve.interval and curve.is_whole]
-    for position, curve in enumerate(_curves(lab)):
-        if curve not in paced or not 2 <= curve.epochs <= curve.steps / 4:
-            continue
-        rates, epochs = curve.top, curve.epochs
-        if curve.interval == "step" and len(rates) > epochs + 1:
-            has_ended = rates[epochs] <= min(rates) + 1e-6 * max(rates) and rates[epochs - 1] > rates[epochs]
-            if has_ended and rates[epochs] < 0.1 * max(rates):
-                summary = (
-                    f"the schedule runs its course in {epochs} of {curve.steps} updates, which is the number of epochs"
-                )
-                raise Violation(summary, hint="Step it once per epoch, or give it the number of updates.")
-        if curve.interval == "epoch" and curve.steps <= MOST_TICKS:
-            per_update = curves(lab.rig(), lambda _, __, steps: steps)[position]
-            full, peak = per_update.top, max(per_update.top)
-            ends_with_the_run = per_update.error is None and full[-1] < 0.03 * peak < 0.25 * peak < full[len(full) // 2]
-            ends_with_the_run = ends_with_the_run and full[-1] < full[int(0.95 * len(full)) - 1]
-            is_warming = epochs >= 3 and rates[-1] > rates[-2] and rates[-1] < 0.25 * peak and full[-1] <= full[-2]
-            if ends_with_the_run or is_warming:
-                raise Violation(
-                    f"the schedule is written for {curve.steps} updates, but is stepped once in each of {epochs} epochs",
-                    found=[f"the rate goes from {rates[0]:.3g} to {rates[-1]:.3g}; its peak is {peak:.3g}"],
-                    hint='Step it per update: in Lightning, return {"scheduler": scheduler, "interval": "step"}.',
-                )
-    return f"stepped per {paced[0].interval}" if paced else "no scheduler of torch's with a known run length"
+    length = survey(lab).length
+    paced = [curve for curve in survey(lab).curves if curve.interval and curve.is_whole]
+    if length is None or not paced:
+        return "no scheduler of torch's with a known run length"
+    for curve in paced if length.updates >= _DISTINCT_PACES * length.epochs else ():
+        if curve.interval == "epoch":
+            _require_written_for_epochs(lab, curve, length)
+        elif curve.spacing == 1:
+            _require_written_for_updates(curve.top, length)
+    return f"stepped per {paced[0].interval}"
+
+
+def _require_written_for_updates(rates: list[float], length: Length) -> None:
+    epochs = length.epochs
+    if not 2 <= epochs < len(rates) - 1:
+        return
+    last, peak = rates[epochs], max(rates)
+    has_ended = last <= min(rates) + 1e-6 * peak and last < min(rates[epochs - 1], _DECAYED * peak)
+    is_cycle = math.isclose(rates[0], last) and rates[epochs + 1] > last
+    if has_ended and not is_cycle:
+        raise Violation(
+            f"the schedule runs its course in {epochs} of {length.updates} updates, which is the number of epochs",
+            hint="Step it once per epoch, or give it the number of updates.",
+        )
+
+
+def _require_written_for_epochs(lab: Lab, curve: Curve, length: Length) -> None:
+    faster = lab.once("curves per update", lambda: curves(lab.rig(), per_update=True))
+    other = next(each for each in faster if each.optimizer == curve.optimizer)
+    rates, full = curve.top, other.top
+    if not other.is_whole or other.error is not None or len(full) < _DISTINCT_PACES:
+        return
+    peak, middle, near_end = max(full), full[len(full) // 2], full[int(0.95 * len(full)) - 1]
+    would_end_in_time = full[-1] < min(_ENDED * peak, near_end) and middle > _UNDER_WAY * peak
+    never_warms_up = len(rates) > 2 and rates[-2] < rates[-1] < _UNDER_WAY * peak and full[-1] <= full[-2]
+    if would_end_in_time or never_warms_up:
+        raise Violation(
+            f"the schedule is written for {length.updates} updates, "
+            f"but is stepped once in each of {length.epochs} epochs",
+            found=[f"the rate goes from {rates[0]:.3g} to {rates[-1]:.3g}; its peak is {peak:.3g}"],
+            hint='Step it per update: in Lightning, return {"scheduler": scheduler, "interval": "step"}.',
+        )
 
 
 @check("optimizer", gate=True)
 def schedule(lab: Lab) -> str:
     """The scheduled rate is finite and not negative, lasts to the end of the run, and is not nil for most of it.
 
-    Typical cause: a decay per epoch applied per update; a schedule shorter than the run.
-    Cannot see: schedules that follow a metric. A warm-up that outlasts the run only warns.
+    Typical cause: a decay per epoch applied per update; a schedule shorter than the run; `max_value: 1` as a factor.
+    Cannot see: schedules that follow a metric. A warm-up that outlasts the run, or an unused `lr`, only warns.
     """
-    if not _curves(lab):
-        return "the rate is constant"
-    whole = [curve for curve in _curves(lab) if curve.is_whole]
+    scheduled = survey(lab).curves
+    if not scheduled:
+        return "the rate follows no timetable"
+    for curve in scheduled:
+        if curve.error is not None:
+            curve.error.add_note(f"at update {len(curve.rates) * curve.spacing:.0f}, before the run's end")
+            raise curve.error
+        _compare_with_stated_rate(curve)
+    whole = [curve for curve in scheduled if curve.is_whole]
     if not whole:
         raise NotApplicable("the length of the run is unknown, or too great to step through")
     for curve in whole:
-        rates = curve.top
-        if curve.error is not None:
-            curve.error.add_note(f"at step {len(rates)} of the schedule, before the run's end")
-            raise curve.error
-        lowest = min(map(min, curve.rates))
-        if not all(math.isfinite(rate) for each in curve.rates for rate in each) or lowest < -1e-9 * max(rates):
-            raise Violation(
-                f"the scheduled rate reaches {lowest if lowest < 0 else math.nan:.3g}",
-                hint="A negative rate climbs the loss.",
-            )
-        idle = sum(rate <= _NEGLIGIBLE * max(rates) for rate in rates) / len(rates)
-        if idle > 0.5:
-            raise Violation(
-                f"the rate is below a thousandth of its peak of {max(rates):.3g} for {idle:.0%} of the run",
-                hint="The schedule may count in epochs and be stepped per update, or end before the run does.",
-            )
-        if len(rates) > 2 and rates[-1] > rates[-2] and rates[-1] == max(rates):
-            warn("the rate is still rising when the run ends")
-    lab.figure("rates", lambda: whole[0].top[:: max(1, len(whole[0].rates) // 200)])
-    return f"from {whole[0].top[0]:.3g} over {max(whole[0].top):.3g} to {whole[0].top[-1]:.3g}"
+        _require_usable(curve)
+    rates = whole[0].top
+    lab.figure("rates", lambda: rates[:: max(1, len(rates) // POINTS)])
+    return f"from {rates[0]:.3g} over {max(rates):.3g} to {rates[-1]:.3g}"
+
+
+def _compare_with_stated_rate(curve: Curve) -> None:
+    stated, peak = curve.stated_rate, curve.unscaled_peak
+    if not stated or not peak > 0 or stated in curve.rates[0] or 1 / _AGREEING <= peak / stated <= _AGREEING:
+        return
+    summary = f"the schedule peaks at {peak:.3g}, and `lr: {stated:g}` has no effect"
+    hint = "A schedule's values are the rates themselves, and not factors. Write the rate there."
+    if math.isclose(peak, 1, rel_tol=0.01) and stated <= _AS_A_FACTOR:
+        raise Violation(summary, hint=hint)
+    warn(f"{summary}. {hint}")
+
+
+def _require_usable(curve: Curve) -> None:
+    rates = curve.top
+    peak = max(rates)
+    for rate in (rate for groups in curve.rates for rate in groups):
+        if not math.isfinite(rate) or rate < -1e-9 * abs(peak):  # a linear decay may miss zero by a rounding
+            hint = "Look at the schedule's formula near the end of the run. A negative rate climbs the loss."
+            raise Violation(f"the scheduled rate reaches {rate:.3g}", hint=hint)
+    idle = sum(rate < _NEGLIGIBLE * peak for rate in rates) / len(rates)
+    if idle > 0.5:
+        raise Violation(
+            f"the rate is below a thousandth of its peak of {peak:.3g} for {idle:.0%} of the run",
+            hint="The schedule may count in epochs and be stepped per update, or end before the run does.",
+        )
+    if len(rates) > 2 and max(rates[:-1]) < rates[-1]:
+        warn("the rate is still rising when the run ends")
+
+
+@check("optimizer", when=lambda outline: outline.may_be_lightning)
+def scheduler_steps(lab: Lab) -> str:
+    """Under manual optimization, the module steps its schedulers, since Lightning does not.
+
+    Typical cause: a switch to manual optimization that kept the scheduler in `configure_optimizers` alone.
+    Cannot see: how often it should step. One that the module fetches and does not step in a short run only warns.
+    """
+    if not survey(lab).has_manual_schedulers:
+        return "no scheduler is left to the module"
+    try:
+        runs = [straight_run(lab)]
+        runs += [late_run(lab)] if runs[0].idle_schedulers else []
+    except Exception as error:
+        raise NotApplicable("a short run does not finish; the smoke run reports why") from error
+    idle = sorted(set.intersection(*(run.idle_schedulers for run in runs)))
+    if not idle:
+        return "the module steps them"
+    summary = f"{idle[0]} is never stepped, at the start of the run or at its end"
+    if any(run.fetches_schedulers for run in runs):
+        warn(f"{summary}, though the module fetches its schedulers")
+        return "it may step rarely"
+    raise Violation(summary, hint="Call self.lr_schedulers().step() after the optimizer's step or at an epoch's end.")

@@ -1,62 +1,152 @@
-"""Drive a callback over chosen batches, as the training loop would."""
+"""Drive a callback over chosen batches, through the hooks that the training loop calls."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+import math
+import random
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from noether.core.callbacks import PeriodicDataIteratorCallback
-from noether.core.utils.seeding import seeded
+import numpy as np
+import torch
+
+from noether.adapters.lightning.rehearsal import overridden
+from noether.core.callbacks import EarlyStopIteration, PeriodicCallback, PeriodicDataIteratorCallback
+from noether.core.utils.seeding import derive_seed, seeded
 from noether.development.rig import Rig
+from noether.training.hooks import Hooks
 from pytest_noether.findings import NotApplicable
 from pytest_noether.lab import Lab
 from pytest_noether.outline import Subject
+from pytest_noether.probes.firing import move_to, period
 
 Groups = Sequence[Sequence[int]]
+Batches = Sequence[tuple[Any, int]]
+_TIMES = dict.fromkeys(("data_wait", "getitem", "collate", "forward", "backward", "update"), 0.01)
+_ZERO_SCALE = 0.05
+"""The size at which weights that are zero are shaken."""
 
 
 @dataclass
 class Evaluation:
-    per_batch: list[Any]
-    logged: dict[str, float]
+    per_batch: list[Any] = field(default_factory=list)
+    logged: dict[str, float] = field(default_factory=dict)
+    logs_more: bool = False
+    """It also logged something that is no number, such as a figure."""
+    error: Exception | None = None
+    """What the callback raised. On a few samples it may be right to, so each check decides what that means."""
+    left_training: list[str] = field(default_factory=list)
+    """The modules that are in training mode after the last batch, and were not before the first."""
+    next_draws: dict[str, float] = field(default_factory=dict)
+    """What each global generator gives afterwards."""
 
 
-class Driver:
-    """One callback on one model. Batches are given as positions in the pool of the callback's data set."""
+class Caller:
+    """Any callback on one model."""
 
     def __init__(self, lab: Lab, subject: Subject, rig: Rig) -> None:
-        callback = rig.callback(subject.key)
-        if not isinstance(callback, PeriodicDataIteratorCallback):
+        self.lab, self.rig, self.callback = lab, rig, rig.callback(subject.key)
+
+    def start(self) -> None:
+        with self.rig.as_for_callbacks():
+            self.callback.before_training(update_counter=self.rig.trainer.update_counter)
+
+    def track(self) -> None:
+        """Show the callback the update at whose end it is due, if it follows updates."""
+        trainer, counter = self.rig.trainer, self.rig.trainer.update_counter
+        if isinstance(self.callback, PeriodicCallback):
+            update = math.ceil(period(self.callback, counter) or 1)
+            move_to(
+                counter, update, self.callback.every_n_epochs or update // (counter.updates_per_epoch or update + 1)
+            )
+        trainer.callbacks = [self.callback]
+        hooks = Hooks(trainer, self.rig.model)
+        with self.rig.as_for_callbacks(), contextlib.suppress(Exception):  # the smoke run tries these in earnest
+            if hooks.microbatch_trackers:
+                batch = self.rig.place(self.lab.batch())
+                hooks.track_microbatch([(batch, self.lab.batch_size)], 0, self.rig.step(batch))
+            self.callback.track_after_update_step(update_counter=counter, times=dict(_TIMES))
+        trainer.log_writer.log_cache = None
+
+    def fire(self) -> None:
+        with self.rig.as_for_callbacks(), contextlib.suppress(EarlyStopIteration):
+            self.callback.after_update(update_counter=self.rig.trainer.update_counter)
+            self.callback.after_epoch(update_counter=self.rig.trainer.update_counter)
+
+    @contextlib.contextmanager
+    def shaken(self, strength: float) -> Iterator[None]:
+        """Other weights for a while, the same for the same strength."""
+        before = {p: p.detach().clone() for p in self.rig.model.parameters() if p.is_floating_point()}
+        with seeded(derive_seed(strength)):
+            for parameter, old in before.items():
+                parameter.detach().add_(torch.randn_like(old).mul_(strength * (old.abs().mean() + _ZERO_SCALE)))
+        yield
+        for parameter, old in before.items():
+            parameter.detach().copy_(old)
+
+
+class Driver(Caller):
+    """A callback that reads a data set. Batches are given as positions in that data set's pool."""
+
+    callback: PeriodicDataIteratorCallback
+
+    def __init__(self, lab: Lab, subject: Subject, rig: Rig) -> None:
+        super().__init__(lab, subject, rig)
+        if not isinstance(self.callback, PeriodicDataIteratorCallback):
             raise NotApplicable("the callback reads no data set")
-        self.lab, self.rig, self.callback = lab, rig, callback
-        self.pool = lab.pool(callback.dataset_key)
-        self.size = min(callback.batch_size or lab.batch_size, lab.effort(4, 1) * lab.batch_size)
-        self.remainder = (self.pool.length or 0) % (callback.batch_size or self.size) % self.size
-        with rig.as_for_callbacks():
-            callback.before_training(update_counter=rig.trainer.update_counter)
+        self.pool = lab.pool(self.callback.dataset_key)
+        self.size = min(self.callback.batch_size or lab.batch_size, lab.effort(4, 1) * lab.batch_size)
+        self.remainder = (self.pool.length or 0) % (self.callback.batch_size or self.size) % self.size
+        self.start()
 
     def groups(self, count: int) -> Groups:
         """Up to so many full batches, then the short one that the data set ends in."""
         full = min(count, len(self.pool) // self.size)
         groups = [range(number * self.size, (number + 1) * self.size) for number in range(full)]
-        rest = self.remainder if groups else len(self.pool)
+        rest = len(self.pool) % self.size if full < count else self.remainder
         return [*groups, range(full * self.size, full * self.size + rest)] if rest else groups
 
-    def process(self, groups: Groups) -> list[Any]:
-        return self.process_batches([(self.lab.batch_of(self.pool.name, group), len(group)) for group in groups])
+    def batches(self, groups: Groups) -> Batches:
+        return [(self.lab.batch_of(self.pool.name, group), len(group)) for group in groups]
 
-    def process_batches(self, batches: Sequence[tuple[Any, int]]) -> list[Any]:
+    def process_batches(self, batches: Batches) -> list[Any]:
+        """What `process_data` alone returns."""
         with self.rig.as_for_callbacks(), seeded(0):
             return self.callback.evaluate(((self.rig.place(batch), n) for batch, n in batches), self.rig.model)
 
-    def finish(self, per_batch: list[Any]) -> Evaluation:
-        trainer = self.rig.trainer
-        with self.rig.as_for_callbacks():
-            self.callback.process_results(
-                self.callback.join_results(per_batch), interval_type="epoch", update_counter=trainer.update_counter
-            )
-        logged = {key: value for key, value in (trainer.log_writer.log_cache or {}).items() if isinstance(value, float)}
-        trainer.log_writer.log_cache = None
-        return Evaluation(per_batch, logged)
+    def run(self, batches: Batches, seed: int = 0, *, tracks: bool = True) -> Evaluation:
+        """One whole evaluation, with these batches for the data set."""
+        found, evaluate, trainer = Evaluation(), self.callback.evaluate, self.rig.trainer
+        if tracks:
+            self.track()
+        usual = training_modules(self.rig.model.eval())
 
-    def run(self, groups: Groups) -> Evaluation:
-        return self.finish(self.process(groups))
+        def feed(*_: Any) -> Generator[tuple[Any, int], None, None]:
+            return ((self.rig.place(batch), samples) for batch, samples in batches)
+
+        def recording(*args: Any) -> list[Any]:
+            found.per_batch = evaluate(*args)
+            found.left_training = [name for name in training_modules(self.rig.model) if name not in usual]
+            if not self.rig.is_lightning:
+                return found.per_batch
+            # Lightning averages each key on its own, so batches may differ in what they log.
+            return [each for each in found.per_batch if set(each or ()) == set(found.per_batch[0] or ())]
+
+        with (
+            seeded(seed),
+            overridden(trainer.feeds, "evaluation", feed),
+            overridden(self.callback, "evaluate", recording),
+        ):
+            try:
+                self.fire()
+            except Exception as error:
+                found.error = error
+            found.next_draws = {"torch": float(torch.rand(())), "NumPy": np.random.random(), "random": random.random()}
+        logged, trainer.log_writer.log_cache = trainer.log_writer.log_cache or {}, None
+        found.logged = {key: value for key, value in logged.items() if isinstance(value, float)}
+        found.logs_more = len(logged) > len(found.logged)
+        return found
+
+
+def training_modules(model: torch.nn.Module) -> list[str]:
+    return [name or "the model" for name, module in model.named_modules() if module.training]

@@ -1,185 +1,123 @@
-"""The real training loop on a shortened config, with what it did written down."""
+"""The runs of the smoke stage: the real training loop on a shortened config, always on the CPU."""
 
 import contextlib
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from noether.adapters.loaders import NoSuchSplitError
-from noether.assembly.builder import Assembly
-from noether.core.callbacks import CallbackBase, PeriodicDataIteratorCallback
+from noether.adapters.loaders import NoSuchSplitError, real_loader
 from noether.core.utils.seeding import derive_seed, seeded
 from noether.data import Subset
 from noether.development.rig import Rig
-from noether.development.shortening import EVALUATION_BATCHES, UPDATES_PER_EPOCH, Listed, ShortAssembly
+from noether.development.shortening import EVALUATION_BATCHES, UPDATES, UPDATES_PER_EPOCH, Listed, ShortAssembly
 from noether.runs.paths import PathProvider
-from noether.training.trainers.types import NonFiniteLoss
 from pytest_noether.findings import NotApplicable
 from pytest_noether.lab import Lab
-from pytest_noether.probes.memory import MemoryWatch
-from pytest_noether.probes.state import weights
-from pytest_noether.probes.values import is_finite, numeric
+from pytest_noether.probes.loops import Course, Run, run_lightning, run_noether
+from pytest_noether.probes.optimizers import Survey, release, survey
 
-CPU = torch.device("cpu")
-_LARGEST_REAL_BATCH = 1024
-
-
-@dataclass
-class Run:
-    start: dict[str, Any]
-    memory: MemoryWatch
-    end: dict[str, Any] = field(default_factory=dict)
-    losses: list[float] = field(default_factory=list)
-    rates: list[float] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)
-    silent_callbacks: list[str] = field(default_factory=list)
-    broken_weights: list[str] = field(default_factory=list)
-    divergence: str | None = None
+_LONGEST_OPENING = 256
+"""Updates. A warm-up that ends within them is run in full."""
+_LONG_RUN = 144
+"""Updates. A list that is cleared every 100 or 128 of them has lost its early entries by then."""
 
 
 def smoke_lab(lab: Lab) -> Lab:
-    """The lab of the config with its `smoke` overrides."""
+    """The lab of the config on the CPU and with its `smoke` overrides."""
     if lab.requirements.rules_out_the_cpu:
         raise NotApplicable("the config requires CUDA, and the smoke run is on the CPU")
-    if not lab.config.smoke:
+    if not lab.config.smoke and lab.device.type == "cpu":
         return lab
-    return lab.once("smoke lab", lambda: lab.variant(lab.document.with_overrides(lab.document.public_values["smoke"])))
+
+    def variant() -> Lab:
+        document = lab.document.with_overrides(lab.document.public_values.get("smoke") or {})
+        own = lab.variant(document, replace(lab.settings, device="cpu"))
+        if document.values.get("datasets") == lab.document.values.get("datasets"):
+            for name in own.config.datasets:
+                with contextlib.suppress(NoSuchSplitError):
+                    if own.dataset(name) is lab.dataset(name):
+                        own.once(("pool", name), partial(lab.pool, name))  # not to read it twice
+        return own
+
+    return lab.once("smoke lab", variant)
 
 
-def shortened(lab: Lab, *, real_batches: bool = False) -> ShortAssembly:
-    own, views = smoke_lab(lab), {}
-    wanted = min(own.config.trainer.effective_batch_size, _LARGEST_REAL_BATCH if real_batches else own.batch_size)
-    size = min(wanted, len(own.pool()))
+def real_batch_size(lab: Lab) -> int:
+    """That of the configured run, as far as the pool has samples for it."""
+    own = smoke_lab(lab)
+    loader = real_loader(own.dataset(own.training_set))
+    trainer: Any = own.config.trainer
+    return min(int(getattr(loader, "batch_size", None) or trainer.effective_batch_size), len(own.pool()))
+
+
+def shortened(lab: Lab, size: int | None = None, updates: int = UPDATES, *, shows_whole: bool = False) -> ShortAssembly:
+    """With `shows_whole`, the callbacks evaluate all of each pool, and all code sees the real data sets."""
+    own = smoke_lab(lab)
+    size = size or min(real_batch_size(lab), own.batch_size)
+    views: dict[str, Any] = {}
     for name in own.config.datasets:
         with contextlib.suppress(NoSuchSplitError):
             pool, dataset = own.pool(name), own.dataset(name)
-            count = (
-                UPDATES_PER_EPOCH * size
-                if name == own.training_set
-                else EVALUATION_BATCHES * size + (pool.length or 0) % size
-            )
-            views[name] = (
-                Listed(dataset, pool.samples[:count]) if pool.is_stream else Subset(dataset, pool.indices[:count])
-            )
-    return ShortAssembly(own.assembly, views, size)
+            if name == own.training_set:
+                count = UPDATES_PER_EPOCH * size
+            else:
+                count = len(pool) if shows_whole else EVALUATION_BATCHES * size + (pool.length or 0) % size
+            indices = sorted(pool.indices[:count])
+            views[name] = Listed(dataset, pool.samples[:count]) if pool.is_stream else Subset(dataset, indices)
+    return ShortAssembly(own.assembly, views, size, updates, shows_whole=shows_whole)
 
 
-def smoke_rig(lab: Lab, assembly: Assembly, folder: Path | str) -> Rig:
+def smoke_rig(lab: Lab, folder: Path | str) -> Rig:
+    """A model as the configured run would start with, and with AdamW if it has no optimizer."""
+    own, short = smoke_lab(lab), shortened(lab, shows_whole=True)
+    release(own)
     with seeded(derive_seed(lab.seed, "smoke")):
-        return Rig(assembly, CPU, smoke_lab(lab).example, PathProvider(folder))
+        return Rig(short if short.assumes_optimizer else own.assembly, own.device, own.example, PathProvider(folder))
 
 
-class _Observer(CallbackBase):
-    def __init__(self, run: Run, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self._run = run
+def smoke_survey(lab: Lab) -> Survey:
+    def with_adamw() -> Survey:
+        with tempfile.TemporaryDirectory(prefix="noether-") as folder:
+            return Survey(smoke_rig(lab, folder))
 
-    def before_training(self, **_: Any) -> None:
-        for callback in self.trainer.callbacks:
-            if (
-                isinstance(callback, PeriodicDataIteratorCallback)
-                and type(callback).periodic_callback is PeriodicDataIteratorCallback.periodic_callback
-            ):
-                self._expect(callback, type(callback).__name__)
-
-    def _expect(self, callback: Any, name: str) -> None:
-        process_results, silent = callback.process_results, self._run.silent_callbacks
-        silent.append(name)
-
-        def noting(*args: Any, **kwargs: Any) -> None:
-            callback.process_results = process_results
-            silent.remove(name)
-            process_results(*args, **kwargs)
-
-        callback.process_results = noting
-
-    def track_after_accumulation_step(self, *, losses: dict[str, torch.Tensor], **_: Any) -> None:
-        self._run.losses.append(float(losses["total"]))
-        self._run.rates += [
-            float(each.torch_optim.param_groups[0].get("lr") or 0) for each in self.model.optimizers()[:1]
-        ]
-        self._run.memory.after_step()
-
-    def after_epoch(self, **_: Any) -> None:
-        self._run.memory.after_epoch()
+    return lab.once("smoke survey", with_adamw) if shortened(lab).assumes_optimizer else survey(smoke_lab(lab))
 
 
-def train(
-    lab: Lab,
-    assembly: ShortAssembly,
-    folder: Path,
-    *,
-    compress: bool = True,
-    stop_after: int | None = None,
-    resume: Path | None = None,
-) -> Run:
-    """With `compress`, schedules trace the whole run's curve. Without, the run is the opening of the real one."""
-    if hasattr(assembly.config.trainer, "arguments"):
-        return _train_lightning(lab, assembly, folder)
-    rig = smoke_rig(lab, assembly, folder)
-    trainer, real = rig.trainer, smoke_lab(lab).assembly.trainer(CPU).update_counter
-    counter, options = trainer.update_counter, trainer.options
-    options.seed, options.num_workers, options.stop_after, options.resume_from = lab.seed, 0, stop_after, resume
-    if compress:
-        counter.schedule_span = (max(real.total_updates or 1, 1), real.updates_per_epoch or 1)
-    else:
-        counter.total_updates, options.stop_after = max(real.total_updates or 0, assembly.updates), assembly.updates
-    run = Run(weights(rig.model), MemoryWatch(rig.model, assembly.epochs))
-    trainer.extra_callbacks.append(_Observer(run, **trainer.callback_arguments(rig.model)))
-    with _recording(run, rig.model):
-        trainer.train(rig.model)
-    run.metrics = {key: list(values.values())[-1] for key, values in trainer.log_writer.history.items()}
-    run.memory.finish([rig.model, trainer], lambda: rig.step(rig.place(smoke_lab(lab).example())))
-    return run
-
-
-def _train_lightning(lab: Lab, assembly: ShortAssembly, folder: Path) -> Run:
-    from noether.adapters.lightning.run import short_fit
-
-    with seeded(derive_seed(lab.seed, "smoke")):
-        trainer: Any = assembly.trainer(CPU, PathProvider(folder))
-        model = assembly.model(trainer)
-    run = Run({}, MemoryWatch(model, assembly.epochs))
-
-    def before_backward(own: Any, _: Any, loss: torch.Tensor) -> None:
-        run.start = run.start or weights(model)
-        run.losses.append(float(loss.detach()) * own.accumulate_grad_batches)
-        run.rates.append(float(own.optimizers[0].param_groups[0].get("lr") or 0))
-        if not is_finite(loss):
-            raise NonFiniteLoss(f"the loss is {float(loss.detach())} in update {own.global_step + 1}")
-
-    with _recording(run, model):
-        own = short_fit(
-            trainer,
-            model.module,
-            on_before_backward=before_backward,
-            on_train_batch_end=lambda *_: run.memory.after_step(),
-            on_train_epoch_end=lambda *_: run.memory.after_epoch(),
-        )
-        run.metrics = {key: float(value) for key, value in own.callback_metrics.items()}
-    run.memory.finish([model], None)
-    return run
-
-
-@contextlib.contextmanager
-def _recording(run: Run, model: torch.nn.Module) -> Any:
-    try:
-        with run.memory:
-            yield
-    except NonFiniteLoss as error:
-        run.divergence = error.message.splitlines()[0]
-    run.end = weights(model)
-    run.broken_weights = [
-        name for name, value in numeric(dict(model.named_parameters())).items() if not is_finite(value)
-    ]
+def train(lab: Lab, assembly: ShortAssembly, folder: Path | None = None, **options: Any) -> Run:
+    """One run, with the `options` of a `Course`. Without a folder, it has a temporary one."""
+    own = smoke_lab(lab)
+    course = Course(own, assembly, smoke_survey(lab), **options)
+    release(own)
+    with tempfile.TemporaryDirectory(prefix="noether-") as scratch, seeded(derive_seed(lab.seed, "smoke")):
+        return (run_lightning if assembly.is_lightning else run_noether)(course, PathProvider(folder or scratch))
 
 
 def straight_run(lab: Lab) -> Run:
+    """The run that the smoke checks share. If it raises, it gets a second chance, in case the cut data was why."""
+
     def run() -> Run:
-        with tempfile.TemporaryDirectory(prefix="noether-") as folder:
-            return train(lab, shortened(lab), Path(folder))
+        with contextlib.suppress(Exception):
+            return train(lab, shortened(lab), watches_memory=True)
+        return train(lab, shortened(lab, shows_whole=True), watches_memory=True)
 
     return lab.once("smoke run", run)
+
+
+def opening_run(lab: Lab) -> Run:
+    """The first updates of the configured run, at its own batch size and rates."""
+    wanted = smoke_survey(lab).warm_up + UPDATES
+    updates = int(wanted) if wanted <= smoke_lab(lab).effort(_LONGEST_OPENING, UPDATES) else UPDATES
+    assembly = shortened(lab, real_batch_size(lab), updates, shows_whole=straight_run(lab).assembly.shows_whole)
+    return train(lab, assembly, pace="opening")
+
+
+def late_run(lab: Lab) -> Run:
+    """A run in which a LightningModule believes itself in the last epoch."""
+    return train(lab, straight_run(lab).assembly, pace="late")
+
+
+def long_run(lab: Lab) -> Run:
+    assembly = shortened(lab, updates=_LONG_RUN, shows_whole=straight_run(lab).assembly.shows_whole)
+    return train(lab, assembly, watches_memory=True)

@@ -1,0 +1,87 @@
+"""What watches a logged metric, and which way that metric goes as a model learns."""
+
+import itertools
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from noether.adapters.recipe import Recipe
+from noether.core.schemas.callbacks import MetricCallbackConfig
+from noether.core.utils.seeding import seeded
+from noether.development.rig import Rig
+from pytest_noether.outline import Subject
+from pytest_noether.probes.callbacks import Batches, Driver
+
+_RATE, _UPDATES_PER_POINT, _POINTS = 1e-2, 4, 16
+_BETTER = 0.05
+"""A metric that improves by this part of its size has shown its direction."""
+_LEARNED, _WORSE, _WOBBLE = 0.5, 0.15, 0.15
+"""The opposite takes more: the loss halves, the metric worsens by this part, and never takes back this part of that."""
+_FEWEST_VALUES = 3
+
+
+@dataclass(frozen=True)
+class Monitor:
+    who: str
+    key: str
+    direction: str
+
+
+def monitors(rig: Rig, subject: Subject) -> list[Monitor]:
+    """The callback itself; for a validation step, Lightning's callbacks and schedulers."""
+    if subject.key is not None:
+        config = rig.config.trainer.callbacks[subject.key]
+        is_monitor = isinstance(config, MetricCallbackConfig)
+        return [Monitor(subject.name, config.metric_key, str(config.direction))] if is_monitor else []
+    module: Any = rig.module
+    found = [
+        (type(each.scheduler).__name__, each.monitor, getattr(each.scheduler, "mode", None))
+        for each in module.trainer.lr_scheduler_configs
+    ]
+    for given in (rig.config.trainer.arguments.get("callbacks"), module.configure_callbacks()):
+        for each in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(each, Recipe):  # not built, since it may start a logger or make folders
+                default = "min" if "lightning" in each.target.__module__ else None
+                found.append((each.name, each.kwargs.get("monitor"), each.kwargs.get("mode", default)))
+            else:
+                found.append((type(each).__name__, getattr(each, "monitor", None), getattr(each, "mode", None)))
+    return [Monitor(who, key, mode) for who, key, mode in found if isinstance(key, str) and mode in ("min", "max")]
+
+
+def wrong_way(driver: Driver, monitor: Monitor, batches: Batches) -> str | None:
+    """Fit the model to the very batches that are evaluated. Evidence, if the metric then steadily gets 'worse'."""
+    rig, sign = driver.rig, 1 if monitor.direction == "min" else -1
+    optimizer = torch.optim.Adam(rig.trainable.values(), _RATE)
+    losses: list[float] = []
+    values: list[float] = []
+    for _ in range(_POINTS):
+        values.append(sign * driver.run(batches).logged.get(monitor.key, math.nan))
+        if not math.isfinite(values[-1]) or values[0] - values[-1] > _BETTER * abs(values[0]):
+            return None
+        losses.append(_fit(rig, optimizer, batches))
+    first, last = values[0], values[-1]
+    has_learned = losses[0] - losses[-1] > _LEARNED * abs(losses[0])
+    # A rare class's recall drops to zero while a model learns that the class is rare.
+    is_worse = last - first > _WORSE * max(abs(first), abs(last)) and last != 0
+    is_steady = all(max(values[: at + 1]) - value <= _WOBBLE * (last - first) for at, value in enumerate(values))
+    if not (has_learned and is_worse and is_steady and len(set(values)) >= _FEWEST_VALUES):
+        return None
+    course = f"from {sign * first:.3g} to {sign * last:.3g}"
+    return f"as the loss falls from {losses[0]:.3g} to {losses[-1]:.3g}, it goes {course}"
+
+
+def _fit(rig: Rig, optimizer: torch.optim.Optimizer, batches: Batches) -> float:
+    """A few updates in eval mode, so that the loss is that of the evaluated model. Returns their mean loss."""
+    losses = []
+    for batch, _ in itertools.islice(itertools.cycle(batches), _UPDATES_PER_POINT):
+        with seeded(0):
+            result = rig.step(rig.place(batch))
+        losses.append(float(result.total_loss.detach()))
+        for name, gradient in rig.gradients(result).items():
+            rig.trainable[name].grad = gradient.to_dense()
+        optimizer.step()
+        optimizer.zero_grad()
+    return statistics.fmean(losses)

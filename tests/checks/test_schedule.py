@@ -1,0 +1,158 @@
+import math
+
+import pytest
+import torch
+from torch.optim import lr_scheduler as torchs
+
+from tests.checks.small_runs import (
+    SCHEDULES,
+    Lit,
+    Manual,
+    fails,
+    lit,
+    optimizer,
+    passes,
+    plain,
+    skips,
+    warning,
+)
+
+EPOCHS, UPDATES = 10, 80
+
+
+def scheduled(make, interval="step", base=Lit, **trainer):
+    class Scheduled(base):
+        def configure_optimizers(self):
+            own = torch.optim.Adam(self.parameters(), 1e-2)
+            made = make(own)
+            schedulers = made if isinstance(made, list) else [made]
+            return [own], [{"scheduler": each, "interval": interval} for each in schedulers]
+
+    return lit(Scheduled, **trainer)
+
+
+def with_schedule(kind, lr=1e-2, max_epochs=EPOCHS, **settings):
+    module = SCHEDULES if kind.endswith("Schedule") else "torch.optim.lr_scheduler"
+    return plain(optimizer(lr=lr, schedule_config={"kind": f"{module}.{kind}", **settings}), max_epochs=max_epochs)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        scheduled(lambda o: torchs.CosineAnnealingLR(o, EPOCHS)),
+        with_schedule("PolynomialLR", total_iters=EPOCHS),
+    ],
+)
+def test_a_schedule_for_epochs_that_is_stepped_per_update(config):
+    assert "runs its course in 10 of 80 updates" in fails("optimizer::pace", config)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        scheduled(lambda o: torchs.OneCycleLR(o, 1e-2, total_steps=UPDATES), "epoch"),
+        scheduled(lambda o: torchs.LambdaLR(o, lambda step: min(1, (step + 1) / 60)), "epoch"),
+        with_schedule("CosineAnnealingLR", T_max=UPDATES, interval="epoch"),
+    ],
+)
+def test_a_schedule_for_updates_that_is_stepped_per_epoch(config):
+    assert "written for 80 updates, but is stepped once in each of 10 epochs" in fails("optimizer::pace", config)
+
+
+def warm_up_then_cosine(own):
+    parts = [torchs.LinearLR(own, 0.01, total_iters=8), torchs.CosineAnnealingLR(own, UPDATES - 8)]
+    return torchs.SequentialLR(own, parts, [8])
+
+
+CORRECT = {
+    "sequential": scheduled(warm_up_then_cosine),
+    "chained": scheduled(lambda o: torchs.ChainedScheduler([torchs.ConstantLR(o), torchs.ExponentialLR(o, 0.99)])),
+    "two at once": scheduled(lambda o: [torchs.CosineAnnealingLR(o, UPDATES), torchs.LinearLR(o, total_iters=8)]),
+    "lambda": scheduled(lambda o: torchs.LambdaLR(o, lambda epoch: 1 - epoch / EPOCHS), "epoch"),
+    "multiplicative": scheduled(lambda o: torchs.MultiplicativeLR(o, lambda _: 0.9), "epoch"),
+    "one cycle": with_schedule("OneCycleLR", max_lr=1e-2, total_steps=UPDATES),
+    "a cycle as long as the epochs": with_schedule("CyclicLR", base_lr=1e-4, max_lr=1e-2, step_size_up=EPOCHS // 2),
+    "restarts": with_schedule("CosineAnnealingWarmRestarts", T_0=EPOCHS),
+    "cosine": with_schedule("CosineAnnealingLR", T_max=EPOCHS, interval="epoch"),
+    "milestones": with_schedule("MultiStepLR", milestones=[5, 8], interval="epoch"),
+    "three steps down": with_schedule("StepLR", max_epochs=200, step_size=30, interval="epoch"),
+    "ours": with_schedule("LinearWarmupCosineDecaySchedule", max_value=1e-2, warmup_percent=0.1),
+}
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_correct_schedules(name):
+    assert passes("optimizer::schedule", CORRECT[name]) == []
+
+
+@pytest.mark.parametrize(
+    ("config", "evidence"),
+    [
+        (with_schedule("ExponentialLR", gamma=0.5), "below a thousandth of its peak of 0.01 for 88% of the run"),
+        (with_schedule("OneCycleLR", max_lr=1e-2, total_steps=40), "at update 41, before the run's end"),
+        (with_schedule("CustomSchedule", values=[1e-2] * 5), "before the run's end"),
+        (scheduled(lambda o: torchs.LambdaLR(o, lambda step: 1 - step / 60)), "the scheduled rate reaches -0.000167"),
+        (scheduled(lambda o: torchs.LambdaLR(o, lambda step: math.nan if step > 50 else 1)), "reaches nan"),
+        (
+            with_schedule("CosineDecreasingSchedule", lr=1e-3, max_value=1.0),
+            "peaks at 1, and `lr: 0.001` has no effect",
+        ),
+    ],
+)
+def test_faulty_schedules(config, evidence):
+    assert evidence in fails("optimizer::schedule", config)
+
+
+def test_a_warm_up_that_outlasts_the_run_warns():
+    assert "still rising" in warning("optimizer::schedule", with_schedule("LinearLR", total_iters=1000))
+
+
+def test_a_rate_that_the_schedule_replaces_warns():
+    config = with_schedule("CosineDecreasingSchedule", lr=1e-2, max_value=1e-4)
+    assert "`lr: 0.01` has no effect" in warning("optimizer::schedule", config)
+
+
+def test_a_very_long_run_is_not_stepped_through():
+    steps = []
+    config = scheduled(lambda o: torchs.LambdaLR(o, lambda step: steps.append(step) or 1), max_epochs=10**6)
+    assert "too great" in skips("optimizer::schedule", config)
+    assert max(steps) < 1000
+
+
+class StepsPerBatch(Manual):
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        self.lr_schedulers().step()
+
+
+class StepsLate(Manual):
+    def on_train_epoch_end(self):
+        if self.current_epoch >= 5:
+            self.lr_schedulers().step()
+
+
+class StepsRarely(Manual):
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        scheduler = self.lr_schedulers()
+        if batch_idx == 100:
+            scheduler.step()
+
+
+def by_hand(base):
+    return scheduled(
+        lambda o: torchs.OneCycleLR(o, 1e-2, total_steps=16), base=base, max_epochs=2 + 8 * (base is StepsLate)
+    )
+
+
+def test_a_scheduler_that_is_never_stepped():
+    assert "scheduler 0 (OneCycleLR) is never stepped" in fails("optimizer::scheduler_steps", by_hand(Manual))
+
+
+@pytest.mark.parametrize("base", [StepsPerBatch, StepsLate])
+def test_a_scheduler_that_is_stepped_by_hand(base):
+    assert passes("optimizer::scheduler_steps", by_hand(base)) == []
+
+
+def test_a_scheduler_that_may_be_stepped_rarely_warns():
+    assert "though the module fetches" in warning("optimizer::scheduler_steps", by_hand(StepsRarely))
