@@ -20,6 +20,7 @@ from pytest_noether.guards import restart_timer
 from pytest_noether.outline import Outline
 from pytest_noether.plan import Plan
 from pytest_noether.probes.pool import Pool, read_pool
+from pytest_noether.probes.refusals import sparing_refusals
 from pytest_noether.requirements import Requirements
 from pytest_noether.settings import Settings
 
@@ -103,6 +104,10 @@ class Lab(Bench):
         pool = self.pool(name)
         with seeded(derive_seed(self.seed, "collate", tuple(positions), draw)):
             return self.collate(pool.name, [pool.samples[position % len(pool.samples)] for position in positions])
+
+    def collate(self, name: str, samples: Sequence[Any]) -> Any:
+        with sparing_refusals(self, name, samples):
+            return super().collate(name, samples)
 
     def model(self) -> Any:
         """A new instance of the model that the config names, on the device and in training mode."""

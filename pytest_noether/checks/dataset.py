@@ -1,5 +1,6 @@
 """What a data set holds."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -15,12 +16,13 @@ from noether.training.feeds.streams import length_of
 from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab
 from pytest_noether.outline import Subject, each_dataset, each_pipeline
-from pytest_noether.probes.gradients import is_poisoned
+from pytest_noether.probes.gradients import gradient_trial, is_poisoned
 from pytest_noether.probes.layout import outside_lists
-from pytest_noether.probes.passes import borrowing_the_model, training_step
-from pytest_noether.probes.pool import Pool
+from pytest_noether.probes.passes import borrowing_the_model, loss_value, training_step
+from pytest_noether.probes.pool import MAX_SAMPLES, Pool
 from pytest_noether.probes.roles import roles_of
-from pytest_noether.probes.values import Fields, as_array, brief, identical, numeric
+from pytest_noether.probes.state import attributes
+from pytest_noether.probes.values import Fields, as_array, as_tensor, brief, digest, identical, numeric
 from pytest_noether.registry import check
 
 _MISSING, _NO_NUMBER = "missing", "not a number"
@@ -168,7 +170,10 @@ def _poisons(lab: Lab, pool: Pool, name: str, position: int) -> bool:
     with borrowing_the_model(lab, "trainer"):
         batch = lab.batch_of(pool.name, [position, *range(1, lab.batch_size)])
         suspect = repaired(batch, [name]) if name in tree.tensors(batch) else batch
-        return is_poisoned(lab.rig(), suspect) and not is_poisoned(lab.rig(), repaired(batch, []))
+        if not is_poisoned(lab.rig(), suspect) or is_poisoned(lab.rig(), repaired(batch, [])):
+            return False
+        # A finite loss shows that the gaps are meant. It masks them too late, which the trainer stage reports.
+        return not (math.isfinite(loss_value(lab.rig(), suspect)) and gradient_trial(lab).bad_gradients)
 
 
 @check("dataset", per=each_dataset, gate=True, real_data=True)
@@ -228,6 +233,20 @@ def _require_varied_targets(lab: Lab, pool: Pool, inputs: list[str], targets: li
     warn(summary)
 
 
+def _unreached_rows(lab: Lab, pool: Pool, content: list[str]) -> str | None:
+    """Repeats may be meant, but not if the data set stores one row for each index and most of them are never read."""
+    name = max(content, key=lambda name: pool.columns[name][0].numel())
+    shape, served = pool.columns[name][0].shape, set(pool.digests[name])
+    held = {id(value): value for _, value in attributes(lab.dataset(pool.name))}
+    stored = (as_tensor(value) for value in held.values() if isinstance(value, Tensor | np.ndarray))
+    tables = [each for each in stored if each is not None and each.ndim and each.shape[1:] == shape]
+    if not shape or sum(map(len, tables)) != pool.length:
+        return None
+    rows = {digest(row) for table in tables for row in table[:MAX_SAMPLES]}
+    is_unreached = rows & served and len(rows) > _NEARLY_ALL * min(pool.length, MAX_SAMPLES)
+    return f"it stores {pool.length} rows of {name!r}, one for each index" if is_unreached else None
+
+
 @check("dataset", per=each_dataset, gate=True, real_data=True)
 def variety(lab: Lab, subject: Subject) -> str:
     """Samples differ from each other, in their inputs and in their targets.
@@ -254,6 +273,10 @@ def variety(lab: Lab, subject: Subject) -> str:
             _require_varied_inputs(lab, pool, roles.inputs)
         if roles.targets and set(roles.targets) <= set(constant) and pool.name == lab.training_set:
             _require_varied_targets(lab, pool, roles.inputs, roles.targets)
-    if distinct <= len(pool.originals) // 4 and pool.largest > _FEW_VALUES and not pool.has_unseen_parts:
-        warn(f"only {distinct} of the {len(pool)} samples read from {pool.name} are different")
+    if distinct <= len(pool.originals) // 4 and not pool.has_unseen_parts:
+        summary = f"only {distinct} of the {len(pool)} samples read from {pool.name} are different"
+        if content and (unreached := _unreached_rows(lab, pool, content)):
+            raise Violation(summary, found=[unreached], hint="Look at how the index is turned into a row.")
+        if pool.largest > _FEW_VALUES:
+            warn(summary)
     return f"{distinct} different samples among {len(pool)}"

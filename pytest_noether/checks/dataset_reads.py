@@ -12,6 +12,7 @@ from pytest_noether.lab import Lab
 from pytest_noether.outline import Subject, each_dataset, held_back_only, training_only
 from pytest_noether.probes import reads, seeds, workers
 from pytest_noether.probes.augmentation import altered, augmentation, is_nearest, is_the_task
+from pytest_noether.probes.distortions import distortion
 from pytest_noether.probes.pool import Pool
 from pytest_noether.probes.randomness import streams_reset_by
 from pytest_noether.probes.state import differing, generator_states, stored
@@ -147,10 +148,19 @@ def _is_frozen_augmentation(lab: Lab, pool: Pool, frozen: seeds.Starts, *, is_on
     return is_sure or (reads.holds_data(lab.dataset(pool.name)) and not is_design)
 
 
+def _reads_plainly(lab: Lab, pool: Pool, name: str) -> bool:
+    """Whether the same code makes this split without random numbers."""
+    try:
+        return lab.outline.same_code(name, pool.name) and not lab.pool(name).drew_random_numbers
+    except Exception:  # its own checks say why
+        return False
+
+
 def _require_uncached_augmentation(lab: Lab, pool: Pool) -> None:
     """For a data set that drew random numbers when it was first read, and now repeats itself."""
     bench = reads.unread(lab)
-    if not reads.holds_data(bench.dataset(pool.name)):
+    siblings = (name for name in lab.config.datasets if lab.outline.is_held_back(name))
+    if not reads.holds_data(bench.dataset(pool.name)) and not any(_reads_plainly(lab, pool, n) for n in siblings):
         return  # the draws are the data
     found = []
     for position, index in enumerate(pool.indices[:_REREAD_SAMPLES]):
@@ -158,10 +168,10 @@ def _require_uncached_augmentation(lab: Lab, pool: Pool) -> None:
             fields = numeric(bench.read(pool.name, index))
         if changed(pool.fields[position], fields):
             found.append(augmentation(pool.fields[position], fields, partial(is_nearest, pool, position)))
-    if found and all(found):
+    if len(sure := list(filter(None, found))) > len(found) / 2:
         raise Violation(
             "each sample is augmented once, and then is the same in every epoch",
-            found=[f"in a new copy of the data set, {found[0]}"],
+            found=[f"in a new copy of the data set, {sure[0]}"],
             hint="Cache the sample before it is augmented, not after.",
         )
 
@@ -184,7 +194,7 @@ def fresh_randomness(lab: Lab, subject: Subject) -> None:
             f"every sample draws the same random numbers, from {next(iter(frozen.values()))}",
             hint="A generator made from a fixed seed on each read repeats itself.",
         )
-    if pool.drew_random_numbers and not any(starts) and not reads.is_random(lab, pool.name):
+    if pool.drew_random_numbers and not reads.is_random(lab, pool.name):
         _require_uncached_augmentation(lab, pool)
 
 
@@ -198,7 +208,10 @@ def not_augmented(lab: Lab, subject: Subject) -> None:
     pool, found = lab.pool(subject.dataset), reads.read_again(lab, subject.dataset)
     if not found:
         return
-    kinds = [augmentation(first, other, partial(is_nearest, pool, position)) for position, first, other in found]
+    kinds = [
+        augmentation(first, other, partial(is_nearest, pool, position)) or distortion(pool, position, first, other)
+        for position, first, other in found
+    ]
     sure = [kind for kind in kinds if kind]
     if len(sure) > len(found) / 2 and not is_the_task(found):
         raise Violation(f"in {pool.name}, {sure[0]}", hint="Augment the training split only.")
@@ -231,7 +244,8 @@ def _require_shared_stream(lab: Lab, pool: Pool) -> None:
 def workers_differ(lab: Lab, subject: Subject) -> str:
     """Loader workers draw different random numbers, and share a stream out instead of repeating it.
 
-    Typical cause: a generator made in the constructor, which every worker copies; `__iter__` ignoring the worker's id.
+    Typical cause: a generator made in the constructor, which every worker copies; a `worker_init_fn` or an
+    `__iter__` that ignores the worker's id.
     Cannot see: workers that the config does not ask for, and systems that cannot fork.
     """
     pool, count = lab.pool(subject.dataset), reads.workers(lab, subject.dataset)
@@ -240,7 +254,8 @@ def workers_differ(lab: Lab, subject: Subject) -> str:
     if pool.is_stream:
         _require_shared_stream(lab, pool)
         return "two workers gave different samples"
-    if not workers.has_own_stream(lab.dataset(pool.name), reads.reader(lab, pool.name)):
+    is_reseeded = workers.are_seeded_by_hand(lab, pool.name) and pool.drew_random_numbers
+    if not is_reseeded and not workers.has_own_stream(lab.dataset(pool.name), reads.reader(lab, pool.name)):
         return "it has no random stream of its own"
     turns = workers.run_two(reads.unread(lab), pool.name, pool.indices[:1], 2 * workers.TURNS, collating=False)
     workers.require_own_numbers(turns, "data set")

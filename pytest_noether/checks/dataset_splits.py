@@ -17,7 +17,7 @@ from pytest_noether.probes.passes import stated_roles
 from pytest_noether.probes.pool import Pool
 from pytest_noether.probes.roles import roles_of
 from pytest_noether.probes.scales import Columns, require_same_scale
-from pytest_noether.probes.statistics import correlation, some_values
+from pytest_noether.probes.statistics import are_measurements, correlation, some_values
 from pytest_noether.probes.values import Fields, digest, numeric, variety
 from pytest_noether.registry import check
 
@@ -41,6 +41,23 @@ def _repeats(pool: Pool, names: Sequence[str]) -> float:
     identities = pool.identities(names)
     counts = Counter(identities[position] for position in pool.originals)
     return sum(count for count in counts.values() if count > 1) * len(pool) / len(pool.originals)
+
+
+def _are_copies(pool: Pool, names: Sequence[str]) -> bool:
+    """Whether repeats were made on purpose, as by oversampling: many samples occur once, and no measurement recurs."""
+    identities = pool.identities(names)
+    counts, positions = Counter(identities), {identity: at for at, identity in enumerate(identities)}.values()
+    if sum(count == 1 for count in counts.values()) < len(counts) / 2 or len(counts) < _RICH:
+        return False
+    columns = [pool.columns[name] for name in names if name in pool.columns]
+    return any(are_measurements([column[at] for at in positions]) for column in columns)
+
+
+def _telling(pool: Pool, names: Sequence[str], positions: list[int]) -> list[int]:
+    """One of each different sample, without plain states such as all zeros, which recur even among measurements."""
+    identities, columns = pool.identities(names), [pool.columns[name] for name in names if name in pool.columns]
+    distinct = {identities[position]: position for position in positions}.values()
+    return [position for position in distinct if any(variety(column[position]) > 2 for column in columns)]
 
 
 def _near_twins(train: Pool, held: Pool, name: str) -> list[int]:
@@ -93,6 +110,8 @@ def _require_few_twins(lab: Lab, train: Pool, held: Pool, what: str, names: list
     unseen = 0 if richness > 2 else 1
     rate = max(_repeats(train, names) / len(train), _repeats(held, names) * len(train) / len(held) ** 2)
     expected = (rate + unseen / len(train)) * len(held)
+    if rate and _are_copies(train, names):
+        twins, expected = _telling(held, names, twins), 0
     if not rate:
         twins = sorted({*twins, *_same_at_same_index(lab, train, held, names)})
     if not twins and reads.is_random(lab, train.name) and set(names) <= train.columns.keys():
@@ -133,7 +152,7 @@ def _by_index(pool: Pool) -> Columns:
 @check(
     "dataset",
     per=held_back_only(each_dataset),
-    after=["normalizer::same_in_splits", "normalizer::applied"],
+    after=["normalizer::same_in_splits", "normalizer::applied", "dataset::not_augmented", "dataset::fill_values"],
     real_data=True,
 )
 def same_scale(lab: Lab, subject: Subject) -> None:
@@ -146,6 +165,23 @@ def same_scale(lab: Lab, subject: Subject) -> None:
     require_same_scale(
         _by_index(train), _by_index(held), held.name, lambda name: name in roles_of(lab, train.leaves[0]).targets
     )
+
+
+@check("dataset", per=held_back_only(each_dataset), real_data=True)
+def all_evaluated(lab: Lab, subject: Subject) -> None:
+    """The loader of an evaluation split does not drop its short last batch.
+
+    Typical cause: `drop_last=True` in arguments that it shares with the training loader.
+    Cannot see: samplers that leave samples out. Without targets the loss may need full batches, so it only warns.
+    """
+    pool, loader = lab.pool(subject.dataset), real_loader(lab.dataset(subject.dataset))
+    if loader is None or not (loader.drop_last and loader.batch_size and pool.length):
+        return
+    if dropped := pool.length % loader.batch_size:
+        summary = f"the loader of {pool.name} drops {dropped} of its {pool.length} samples, which no metric then counts"
+        if roles_of(lab, pool.leaves[0]).targets:
+            raise Violation(summary, hint="Pass drop_last=True to the training loader only.")
+        warn(summary)
 
 
 def _fixed_order(lab: Lab, pool: Pool, loader: DataLoader[object]) -> list[Fields] | None:
@@ -204,6 +240,8 @@ def shuffled(lab: Lab, subject: Subject) -> str:
     Cannot see: a loader that the config does not name. Order that may be time only warns.
     """
     pool, loader = lab.pool(), real_loader(lab.dataset(subject.dataset))
+    if pool.length is not None and pool.length <= (lab.batch_size if loader is None else loader.batch_size or 1):
+        return "one batch holds all samples"
     ordered = pool.fields if pool.is_stream else None if loader is None else _fixed_order(lab, pool, loader)
     if ordered is None:
         return "the loader shuffles"

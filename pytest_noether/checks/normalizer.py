@@ -14,7 +14,7 @@ from noether.errors import did_you_mean
 from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab
 from pytest_noether.outline import Subject, each_normalizer, training_only
-from pytest_noether.probes import reads
+from pytest_noether.probes import reads, standardising
 from pytest_noether.probes.chains import ChainRecord, keys_applied, standardises, stated_range
 from pytest_noether.probes.statistics import (
     FAILING_FACTOR,
@@ -84,6 +84,8 @@ def applied(lab: Lab, subject: Subject) -> str:
         return "it is applied once, and the result is kept"
     is_field = subject.key in pool.columns
     hint = "Decorate its getter with @with_normalizers." if is_field else did_you_mean(str(subject.key), pool.columns)
+    if lab.dataset(subject.dataset).compute_statistics:
+        hint = "The data set's compute_statistics is still on, which makes its getters return raw values."
     raise Violation(f"the normalizer {subject.key!r} is never applied", hint=hint)
 
 
@@ -93,8 +95,7 @@ def _is_not_read(lab: Lab, subject: Subject) -> bool:
     if not is_included or subject.key in (config.excluded_properties or ()):
         return True
     # A split without labels may share the training split's normalizers.
-    is_absent = subject.key not in lab.pool(subject.dataset).columns and subject.key in lab.pool().columns
-    return bool(is_absent or lab.dataset(subject.dataset).compute_statistics)
+    return subject.key not in lab.pool(subject.dataset).columns and subject.key in lab.pool().columns
 
 
 @check("normalizer", per=each_normalizer, real_data=True)
@@ -156,7 +157,12 @@ def deviations(lab: Lab, subject: Subject) -> str:
         if measured.is_deviation_beyond(WARNING_FACTOR):
             warn(summary)
         seen.append(f"deviations {measured.show(measured.deviation)}")
-    return "; ".join(seen) or "it does not standardise"
+    if not seen:
+        record = _record(lab, subject)
+        calls = (partial(record.chain, tree.clone(value)) for value in record.inputs)
+        for scaling in standardising.scalings(calls).values():
+            standardising.require_fitting(str(subject.key), scaling)
+    return "; ".join(seen) or "it does not say that it standardises"
 
 
 def _require_same_channels(raw: Tensor | None, normal: Tensor | None) -> None:

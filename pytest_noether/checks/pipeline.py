@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from noether import tree
@@ -18,17 +19,20 @@ from pytest_noether.probes import reads, workers
 from pytest_noether.probes.chains import standardises, stated_range
 from pytest_noether.probes.layout import sample_processors, skeleton
 from pytest_noether.probes.pool import Pool
+from pytest_noether.probes.refusals import RefusedSize
 from pytest_noether.probes.roles import roles_of
 from pytest_noether.probes.scales import require_same_scale
 from pytest_noether.probes.search import Positions, smallest_batch
 from pytest_noether.probes.statistics import FAILING_FACTOR, FAILING_MEAN, Standardised, channel_rows, statistic_shape
-from pytest_noether.probes.values import Fields, brief, changed, close, numeric
+from pytest_noether.probes.values import Fields, brief, changed, close, numeric, variety
 from pytest_noether.registry import check
 
 _STATISTICS_SAMPLES = 64
 _SWEEP = 32
 """The size of the batches in which the whole pool is first tried, which is quicker than many small ones."""
 _WATCHED = 4
+_FEWEST_VALUES = 16
+"""Fewer may all be the same by chance."""
 _WANTED = (("model", "forward_properties"), ("trainer", "forward_properties"), ("trainer", "target_properties"))
 
 
@@ -52,10 +56,14 @@ class _Collation:
         self._usual: dict[str, Any] | None = None
         self._lists_samples = False
         self._faults: dict[Positions, Exception] = {}
+        self.refusals: list[str] = []
 
     def fails(self, positions: Positions) -> bool:
         try:
             batch = self._lab.batch_of(self.pool.name, positions)
+        except RefusedSize as refusal:
+            self.refusals.append(str(refusal))
+            return False
         except Exception as error:
             self._faults[positions] = error
             return True
@@ -84,7 +92,7 @@ def shapes(lab: Lab, subject: Subject) -> str:
     """Batches up to the configured size have the same keys, dtypes and ranks, and what the model and loss ask for.
 
     Typical cause: a bare `squeeze()`; samples of unequal size with no padding; a key that is not collated.
-    Cannot see: wrong values in the right shapes.
+    Cannot see: wrong values in the right shapes. Refusing a size that the loader does not make only warns.
     """
     lab.pipeline(subject.dataset)
     collation = _Collation(lab, subject.dataset)
@@ -92,6 +100,8 @@ def shapes(lab: Lab, subject: Subject) -> str:
     last = min((pool.length or 0) % lab.batch_size or max(size - 1, 1), size)
     first = [tuple(range(count)) for count in (size, 1, last)]
     collation.require(first, examples=3 if pool.is_heavy else 8)
+    if collation.refusals:
+        warn(f"{collation.refusals[0]}. Checks that need such a batch are skipped")
     batch = lab.batch(subject.dataset, size)
     for section, key in _WANTED if subject.dataset == lab.training_set else ():
         pick(batch, getattr(getattr(lab.config, section), key, None) or [], (section, key))
@@ -150,6 +160,51 @@ def leaves_samples(lab: Lab, subject: Subject) -> None:
         hint = "The change carries over to later epochs. Build new values instead of editing the samples."
         raise Violation(summary, hint=hint)
     warn(summary)
+
+
+def _require_kept_values(lab: Lab, pool: Pool, name: str, made: list[Tensor]) -> None:
+    if name not in pool.columns or not pool.columns[name][0].is_floating_point():
+        return
+    values = torch.cat([value.flatten() for value in made])
+    is_wiped = len(values) >= _FEWEST_VALUES and bool((values == values[0]).all())
+    if is_wiped and len(set(pool.digests[name][: len(made) * lab.batch_size])) > _FEWEST_VALUES:
+        roles = roles_of(lab, pool.leaves[0])
+        if name in roles.inputs + roles.targets:
+            summary = f"{name!r} varies in the samples, but is {float(values[0]):g} throughout the batches"
+            raise Violation(summary, hint="Look for a cast to integers, or a buffer that is never filled.")
+
+
+def _require_hidden_labels(name: str, batches: list[Fields]) -> None:
+    """For labels that are negative wherever they are to be ignored."""
+    labels = torch.cat([batch[name].flatten() for batch in batches])
+    scored = labels >= 0
+    if labels.is_floating_point() or scored.all() or scored.sum() < _FEWEST_VALUES or variety(labels[scored]) > 1:
+        return
+    for source in batches[0]:
+        if not all(source in batch and batch[source].shape == batch[name].shape for batch in batches):
+            continue
+        tokens = torch.cat([batch[source].flatten() for batch in batches])
+        if variety(tokens) > 3 and bool((tokens == labels)[scored].all()):
+            raise Violation(
+                f"all {int(scored.sum())} scored values of {name!r} are {int(labels[scored][0])}",
+                found=[f"so is {source!r} in these places"],
+                hint="Copy the labels before the mask token is written into the input.",
+            )
+
+
+@check("pipeline", per=training_only(each_pipeline), gate=True, real_data=True)
+def keeps_variety(lab: Lab, subject: Subject) -> None:
+    """Collating leaves an input or a target with more than one value.
+
+    Typical cause: labels that are taken after the mask token was written; a cast of fractions to integers.
+    Cannot see: a field that loses only some of its values, or is renamed.
+    """
+    pool = lab.pool(subject.dataset)
+    count = 1 if pool.is_heavy else -(-_STATISTICS_SAMPLES // lab.batch_size)
+    batches = [numeric(lab.batch(number=number)) for number in range(count)]
+    for name in (name for name in batches[0] if all(name in batch for batch in batches)):
+        _require_kept_values(lab, pool, name, [batch[name] for batch in batches])
+        _require_hidden_labels(name, batches)
 
 
 @check("pipeline", per=each_pipeline, real_data=True)

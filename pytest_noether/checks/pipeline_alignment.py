@@ -14,6 +14,7 @@ from pytest_noether.outline import Subject, each_pipeline, training_only
 from pytest_noether.probes import reads
 from pytest_noether.probes.joined import Joined
 from pytest_noether.probes.layout import Recollator, recollator
+from pytest_noether.probes.neighbours import single_values
 from pytest_noether.probes.padding import is_binary, is_uniform
 from pytest_noether.probes.passes import borrowing_the_model, traced_forward
 from pytest_noether.probes.pool import Pool
@@ -49,9 +50,23 @@ def _require_all_used(collate: Recollator, group: Positions) -> None:
             raise Violation(summary, hint="Look at the bounds of the collator's loop.")
 
 
+def _require_uncut(lab: Lab, collate: Recollator, pool: Pool) -> None:
+    """Training may crop to the shortest sample to save padding. A label, though, is scored against all of a sample."""
+    joined = Joined(collate, (pool.by_size[0], pool.by_size[-1]))
+    for name in joined.axes:
+        kept, whole = (part.numel() for part in joined.pieces(name)[1])
+        is_cut = kept <= whole / 2 and not joined.is_concatenated(name)
+        if is_cut and set(single_values(pool)) & set(roles_of(lab, pool.leaves[0]).targets):
+            raise Violation(
+                f"beside a shorter sample, one keeps {kept} of the {whole} values of {name!r}",
+                found=[pool.describe(pool.by_size[-1:])],
+                hint="Its prediction then depends on its batch. Pad to the longest; zip() stops at the shortest.",
+            )
+
+
 def _fault(collate: Recollator, positions: Positions) -> Violation | None:
     joined = Joined(collate, positions)
-    names = list(filter(joined.tells_samples_apart, joined.axes))
+    names = [name for name in joined.axes if joined.tells_samples_apart(name) and name not in collate.borrowed]
     if all(joined.fits(name, tuple(range(joined.size))) for name in names):
         return None
     orders = {name: set(joined.orders(name)) for name in names}
@@ -71,13 +86,15 @@ def intact(lab: Lab, subject: Subject) -> None:
     """Each sample of a batch arrives whole, with its fields in the same place.
 
     Typical cause: a loop that stops one short; `reshape` for `transpose`; sorting the inputs without the labels.
-    Cannot see: random collation, and fields that are neither stacked nor concatenated.
+    Cannot see: random collation, and fields that are neither stacked nor concatenated. Cropping in training only warns.
     """
     collate, pool = _steady(lab, subject), lab.pool(subject.dataset)
     group = tuple(range(min(len(pool), lab.batch_size)))[: _COMPARED if pool.is_heavy else None]
     if len(group) < 2:
         raise NotApplicable("there is only one sample")
     _require_all_used(collate, group)
+    if lab.outline.is_held_back(pool.name):
+        _require_uncut(lab, collate, pool)
     few = group[: 2 if pool.is_heavy else _COMPARED]
     extremes = tuple(dict.fromkeys((pool.by_size[0], pool.by_size[-1])))
     fault_in = cache(partial(_fault, collate))

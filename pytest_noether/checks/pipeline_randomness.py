@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from noether import tree
+from noether.core.factory import Factory
 from noether.core.utils.seeding import seeded
 from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab
@@ -19,13 +20,15 @@ from pytest_noether.probes.augmentation import (
     how_flipped,
     is_noisy_copy,
     is_the_task,
+    is_turned,
     picture_axes,
 )
 from pytest_noether.probes.blends import blend_weights, follows, steady_fields
 from pytest_noether.probes.layout import recollator, sample_processors
-from pytest_noether.probes.randomness import streams_reset_by
+from pytest_noether.probes.randomness import global_states, streams_reset_by
 from pytest_noether.probes.roles import roles_of
 from pytest_noether.probes.rows import redrawn_mismatch, require_aligned
+from pytest_noether.probes.state import generator_states
 from pytest_noether.probes.values import Fields, changed, close, numeric, same_values
 from pytest_noether.registry import check
 
@@ -45,14 +48,26 @@ def _is_reordered(name: str, first: Fields, other: Fields) -> bool:
     return name in first and name in other and same_values(first[name], other[name])
 
 
+def _picks_features(given: Fields, name: str, made: Fields) -> bool:
+    """Whether a field is some entries of the sample's vector. Neighbouring ones are a crop instead."""
+    if name not in given.keys() & made.keys() or given[name].ndim != 1 or made[name].numel() >= len(given[name]):
+        return False
+    picked = made[name].flatten()
+    is_crop = (given[name].unfold(0, len(picked), 1) == picked).all(1).any()
+    return bool(torch.isin(picked, given[name]).all() and not is_crop)
+
+
 def _is_fixed_design(lab: Lab, name: str, frozen: seeds.Starts) -> bool:
-    """Whether the frozen draws only give a fixed order or projection, or change nothing."""
+    """Whether the frozen draws only give a fixed order, choice of features or projection, or change nothing."""
     draw = reads.collator(lab, name)
-    usual = draw(0, 0)
+    usual, given = draw(0, 0), lab.pool(name).fields[0]
     for seed in range(1, 2 * reads.SEEDS):
         with seeds.watching(frozen, seed):
             thawed = draw(0, 0)
-        is_reordered = all(_is_reordered(key, usual, thawed) for key in _redrawn(usual, thawed))
+        redrawn = [key for key in _redrawn(usual, thawed) if not _picks_features(given, key, usual)]
+        if not redrawn:
+            continue
+        is_reordered = all(_is_reordered(key, usual, thawed) for key in redrawn)
         if not is_reordered or augmentation(usual, thawed, lambda *_: False):
             return seeds.projects(partial(draw, 0, 0))
     return True
@@ -63,7 +78,7 @@ def fresh_randomness(lab: Lab, subject: Subject) -> None:
     """A training pipeline that draws random numbers draws new ones each time.
 
     Typical cause: a generator made from a fixed seed on every call.
-    Cannot see: noise that was drawn once in a constructor. Draws that depend on the index alone only warn.
+    Cannot see: a generator of another library. Draws that depend on the index alone only warn.
     """
     pool = lab.pool()
     collate_first, collate_last = (
@@ -84,7 +99,41 @@ def fresh_randomness(lab: Lab, subject: Subject) -> None:
         warn(f"a sample gets the same random numbers in every epoch, from {own[0]}")
 
 
+def _drawn_when_built(lab: Lab, name: str) -> list[str]:
+    """The fields that get other values from a pipeline that is built under another seed, and draws nothing later."""
+    config, sample = lab.config.datasets[name].pipeline, lab.pool(name).samples[0]
+    if config is None or lab.outline.has_datamodule:
+        return []
+    results = []
+    for seed in range(2):
+        with seeded(seed):
+            before, pipeline = global_states(), Factory().create(config)
+            if before == (built := global_states()):
+                return []
+            generators = generator_states(pipeline)
+            results.append(numeric(pipeline([tree.clone(sample) for _ in range(lab.batch_size)])))
+            if (built, generators) != (global_states(), generator_states(pipeline)):
+                return []
+    return [key for key in altered(*results) if not _is_reordered(key, *results)]
+
+
 @check("pipeline", per=training_only(each_pipeline), real_data=True)
+def drawn_each_time(lab: Lab, subject: Subject) -> None:
+    """A random transformation of the training data is not drawn once and for all when the pipeline is built.
+
+    Typical cause: a random rotation that draws its angle in `__init__`.
+    Cannot see: a data module's collate function. Unless an evaluation split goes without it, it only warns.
+    """
+    if not (drawn := _drawn_when_built(lab, subject.dataset)):
+        return
+    summary = f"all training samples get the same random change to {drawn[0]!r}, drawn when the pipeline is built"
+    held_back = [each.dataset for each in held_back_only(each_pipeline)(lab.outline)]
+    if plain := [name for name in held_back if not _drawn_when_built(lab, name)]:
+        raise Violation(summary, found=[f"those of {plain[0]} do not get it"], hint="Draw the numbers in __call__.")
+    warn(summary)
+
+
+@check("pipeline", per=training_only(each_pipeline), after=["dataset::workers_differ"], real_data=True)
 def workers_differ(lab: Lab, subject: Subject) -> str:
     """In each loader worker, the pipeline draws other random numbers.
 
@@ -94,7 +143,8 @@ def workers_differ(lab: Lab, subject: Subject) -> str:
     pool = lab.pool()
     if not reads.workers(lab, pool.name) or pool.is_stream:
         return "no workers are asked for"
-    if not workers.has_own_stream(lab.pipeline(pool.name), reads.collator(lab, pool.name)):
+    is_reseeded = workers.are_seeded_by_hand(lab, pool.name) and reads.collated_again(lab, pool.name)
+    if not is_reseeded and not workers.has_own_stream(lab.pipeline(pool.name), reads.collator(lab, pool.name)):
         return "it has no random stream of its own"
     indices = pool.indices[: min(lab.batch_size, 2)]
     turns = workers.run_two(reads.unread(lab), pool.name, indices, 2 * workers.TURNS, collating=True)
@@ -181,6 +231,22 @@ def _require_joint_flips(lab: Lab, found: Sequence[reads.Redraw]) -> None:
                 )
 
 
+def _is_rotated(one: Tensor, other: Tensor) -> bool:
+    """And not just moved."""
+    return is_turned(one, other) and not close(one - one.mean(-2, keepdim=True), other - other.mean(-2, keepdim=True))
+
+
+def _warn_of_unturned_vectors(lab: Lab, found: Sequence[reads.Redraw]) -> None:
+    """Only a doubt: three numbers per point may as well be a colour, or a place in a fixed frame."""
+    for _, first, other in found:
+        moved = altered(first, other)
+        for source, target in itertools.product(moved, sorted(first.keys() & other.keys() - set(moved))):
+            is_alike = first[target].is_floating_point() and first[target].shape == first[source].shape
+            if is_alike and _is_rotated(first[source], other[source]) and target in roles_of(lab, first).targets:
+                warn(f"{source!r} is turned at random, but the target {target!r} is not. Vectors must turn with it")
+                return
+
+
 @check("dataset", per=training_only(each_dataset), real_data=True)
 def augmented_together(lab: Lab, subject: Subject) -> None:
     """A random flip of a picture, or a random choice of points, is the same for the input and its target.
@@ -190,6 +256,7 @@ def augmented_together(lab: Lab, subject: Subject) -> None:
     """
     found = reads.read_again(lab, subject.dataset)
     _require_joint_flips(lab, found)
+    _warn_of_unturned_vectors(lab, found)
     require_aligned(lab, redrawn_mismatch(found, cache(lambda: roles_of(lab, found[0][1]))))
 
 
@@ -201,6 +268,7 @@ def mixed_together(lab: Lab, subject: Subject) -> None:
     Cannot see: batches that carry the weights or partners in further fields.
     """
     _require_joint_flips(lab, reads.collated_again(lab, subject.dataset))
+    _warn_of_unturned_vectors(lab, reads.collated_again(lab, subject.dataset))
     collate, group = recollator(lab, subject.dataset), range(min(len(lab.pool()), lab.batch_size, _GROUP))
     if not collate.is_random:
         return

@@ -62,7 +62,7 @@ def is_nearest(pool: Pool, position: int, name: str, one: Tensor, other: Tensor)
     return _distance_unmirrored(one, other) < _NEARER * min(_distance(one, neighbour) for neighbour in others)
 
 
-def _is_turned(one: Tensor, other: Tensor) -> bool:
+def is_turned(one: Tensor, other: Tensor) -> bool:
     """Whether points in a plane or in space keep their distances from each other."""
     if one.ndim < 2:
         return False
@@ -73,13 +73,15 @@ def _is_turned(one: Tensor, other: Tensor) -> bool:
     return False
 
 
-def _is_rolled(one: Tensor, other: Tensor) -> bool:
-    """For tensors of the same values: whether one is the other, shifted round its last two axes."""
-    if one.ndim < 2 or min(one.shape[-2:]) < _SHORTEST_SIDE:
-        return False
+def best_roll(one: Tensor, other: Tensor) -> Tensor:
+    """The first, shifted round its last two axes to where it is most like the second."""
     spectra = [torch.fft.fft2(each.float().nan_to_num(0, 0, 0)) for each in (one, other)]
     overlaps = torch.fft.ifft2(spectra[0].conj() * spectra[1]).real.reshape(-1, *one.shape[-2:]).sum(0)
-    return identical(one.roll(divmod(int(overlaps.argmax()), one.shape[-1]), (-2, -1)), other)
+    return one.roll(divmod(int(overlaps.argmax()), one.shape[-1]), (-2, -1))
+
+
+def _is_rolled(one: Tensor, other: Tensor) -> bool:
+    return one.ndim >= 2 and min(one.shape[-2:]) >= _SHORTEST_SIDE and identical(best_roll(one, other), other)
 
 
 def augmentation(first: Fields, other: Fields, is_same_sample: Callable[[str, Tensor, Tensor], bool]) -> str | None:
@@ -94,7 +96,7 @@ def augmentation(first: Fields, other: Fields, is_same_sample: Callable[[str, Te
         is_measurement = one.is_floating_point() or one.dtype is torch.uint8
         if not is_measurement or torch.isin(two.flatten()[:_MOST_VALUES], one).all():
             continue
-        if _is_turned(one, two):
+        if is_turned(one, two):
             return f"{name!r} is turned or moved at random"
         if is_same_sample(name, one.float(), two.float()):
             largest = float((one.double() - two.double()).nan_to_num().abs().max())

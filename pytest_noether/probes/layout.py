@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ from noether.diagnosis import blame
 from pytest_noether.findings import NotApplicable
 from pytest_noether.lab import Lab
 from pytest_noether.probes.randomness import global_states
+from pytest_noether.probes.refusals import sparing_refusals
 from pytest_noether.probes.state import generator_states
-from pytest_noether.probes.values import Fields, changed, close, numeric
+from pytest_noether.probes.values import Fields, changed, close, identical, numeric
 
 PER_SAMPLE = "one entry per sample"
 _MOST_ROW_PAIRS = 2**24
@@ -114,6 +115,33 @@ class Recollator:
         after = global_states(), generator_states(self._collate)
         return before != after or any(changed(first, other) for other in others)
 
+    @cached_property
+    def borrowed(self) -> set[str]:
+        """The fields that repeat another field of a different sample, as negatives from the batch do.
+
+        Unlike a sort, this swaps two samples whichever of them comes first.
+        """
+        if self.is_random or min(self._lab.batch_size, len(self._pool)) < 2:
+            return set()
+        return self._swapped((0, 1)) & self._swapped((1, 0))
+
+    def _swapped(self, pair: tuple[int, int]) -> set[str]:
+        whole, (first, second) = numeric(self(pair)), map(self.alone, pair)
+        names = [name for name in whole if name in first and name in second]
+        axes = {name: joining_axis(whole[name], [first[name], second[name]]) for name in names}
+
+        def has_in_order(name: str, *parts: Tensor) -> bool:
+            axis = axes[name]
+            return axis is not None and all(map(holds, pieces(whole[name], parts, axis), parts))
+
+        return {
+            name
+            for name, twin in itertools.permutations(names, 2)
+            if all(identical(each[name], each[twin]) for each in (first, second))
+            if has_in_order(twin, first[twin], second[twin]) and not has_in_order(name, first[name], second[name])
+            if has_in_order(name, second[name], first[name])
+        }
+
     def alone(self, position: int) -> Fields:
         """The numbers of a batch of this sample only."""
         if position not in self._alone:
@@ -131,7 +159,8 @@ class Recollator:
         return self._processed[position]
 
     def __call__(self, positions: Sequence[int]) -> Any:
-        with blame(self._lab.dataset_key(self._pool.name, "pipeline", "kind")):
+        name, raw = self._pool.name, [self._pool.samples[position] for position in positions]
+        with sparing_refusals(self._lab, name, raw), blame(self._lab.dataset_key(name, "pipeline", "kind")):
             return self._collate([tree.clone(self.sample(position)) for position in positions])
 
 
@@ -147,7 +176,8 @@ class SteadyBatches:
         count = min(count, len(pool))
         self.positions = [pool.by_size[round(i * (len(pool) - 1) / max(count - 1, 1))] for i in range(count)]
         """From the smallest sample to the largest."""
-        self._whole = self._recollate(self.positions) if self._recollate.is_random else None
+        depends_on_company = self._recollate.is_random or self._recollate.borrowed
+        self._whole = self._recollate(self.positions) if depends_on_company else None
         if any(t.ndim and len(t) != count for t in tree.tensors(self._whole).values()):
             raise NotApplicable("collation is random, and its batches cannot be cut into samples")
 

@@ -106,7 +106,8 @@ def shaken(parameters: Iterable[Tensor], relative: float, absolute: float = 0.0)
 
 def probe_batch(lab: Lab) -> Any:
     """The configured batch; a smaller one where a traced pass, which keeps every tensor, would be costly."""
-    return lab.batch(size=lab.effort(max(lab.batch_size, 2), 2))
+    # Kept, since a pipeline with a generator of its own would not make it again.
+    return tree.clone(lab.once("probe batch", lambda: lab.batch(size=lab.effort(max(lab.batch_size, 2), 2))))
 
 
 def is_called_by_the_step(lab: Lab) -> bool:

@@ -128,6 +128,13 @@ def pooled(column: Sequence[Tensor]) -> Tensor:
     return torch.from_numpy(values[np.isfinite(values)])
 
 
+def are_measurements(column: Sequence[Tensor]) -> bool:
+    """Whether nearly every value but zero occurs once, so that no two samples are the same by chance."""
+    values = as_array(pooled(column))
+    values = values[values != 0]
+    return column[0].is_floating_point() and len(np.unique(values)) > max(0.9 * len(values), len(column))
+
+
 def histogram(column: Sequence[Tensor]) -> dict[str, list[float]]:
     counts, edges = torch.histogram(pooled(column), _BINS)
     return {"counts": counts.tolist(), "edges": edges.tolist()}

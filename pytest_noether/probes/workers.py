@@ -18,11 +18,13 @@ from noether.development.bench import Bench
 from pytest_noether.findings import NotApplicable, Violation
 from pytest_noether.lab import Lab
 from pytest_noether.probes import reads
+from pytest_noether.probes.randomness import global_states
 from pytest_noether.probes.state import generator_states
 from pytest_noether.probes.values import digest, numbers_among
 
 TURNS = 32
 """Results per worker: enough that even a rare augmentation does not agree in all of them by chance."""
+_GLOBAL = "the global"
 _SHARED_AT_START = ("multiprocessing.sharedctypes", "multiprocessing.synchronize", "multiprocessing.queues")
 
 
@@ -85,6 +87,12 @@ def has_own_stream(component: Any, draw: reads.Draw) -> bool:
     return bool(reads.drifting(draw)) or generator_states(component) != before
 
 
+def are_seeded_by_hand(lab: Lab, name: str) -> bool:
+    """Evaluation may want the same numbers every time, so only training counts."""
+    loader = real_loader(lab.dataset(name))
+    return name == lab.training_set and loader is not None and loader.worker_init_fn is not None
+
+
 def run_two(bench: Bench, name: str, indices: Sequence[int] | None, count: int, *, collating: bool) -> list[Turn]:
     """The first turns of two workers that both read the same indices in each, or a stream sample by sample."""
     if "fork" not in multiprocessing.get_all_start_methods():
@@ -95,9 +103,9 @@ def run_two(bench: Bench, name: str, indices: Sequence[int] | None, count: int, 
     def take_turn(samples: list[Any]) -> Turn:
         info = get_worker_info()
         assert info is not None
-        if pipeline is None:
-            return Turn(info.id, _content(samples), generator_states(dataset))
-        return Turn(info.id, _content(pipeline(samples)), generator_states(pipeline))
+        content = _content(samples if pipeline is None else pipeline(samples))
+        streams = {f"{_GLOBAL} {stream} stream": state for stream, state in global_states().items()}
+        return Turn(info.id, content, generator_states(dataset if pipeline is None else pipeline) | streams)
 
     loader = DataLoader(
         dataset,
@@ -132,8 +140,11 @@ def copied_generator(turns: Sequence[Turn]) -> str | None:
 
 def require_own_numbers(turns: Sequence[Turn], what: str) -> None:
     if (path := copied_generator(turns)) or same_results(turns):
+        hint = f"Each worker copies the {what}'s generator. Draw from a global one, which is seeded per worker."
+        if path and path.startswith(_GLOBAL):
+            hint = "Each worker is given the same seed. Derive it from torch.initial_seed(), which differs by worker."
         raise Violation(
             "two loader workers draw the same random numbers",
             found=[f"from {path.removeprefix('source.').removeprefix('function.')}"] if path else [],
-            hint=f"Each worker copies the {what}'s generator. Draw from a global one, which is seeded per worker.",
+            hint=hint,
         )

@@ -26,12 +26,12 @@ MEAN, STD = [4.0, -2.0, 10.0], [2.0, 0.5, 3.0]
 HELD_BACK = 10**6
 
 
-def verdicts(config, **settings):
+def verdicts(config, stages=DATA_STAGES, **settings):
     document = from_mapping(config)
     plan = Plan(Outline(document.values), checks_in(BUILT_IN))
     runner = Runner(document, plan, Settings(**settings), ImportScope(Path(__file__).parent), selected=plan.tests)
     try:
-        return {test.id: runner.verdict(test) for test in plan.tests if test.check.stage in DATA_STAGES}
+        return {test.id: runner.verdict(test) for test in plan.tests if test.check.stage in stages}
     finally:
         runner.close()
 

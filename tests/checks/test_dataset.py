@@ -258,3 +258,11 @@ def test_repeats_that_are_meant():
     assert not accepted(config(table(lambda i: (f"sentence {i}", 0))))
     repeat = {"kind": "noether.data.base.wrappers.RepeatWrapper", "repetitions": 30}
     assert not accepted(config(clouds(size=1, dataset_wrappers=[repeat], dataset_normalizers={"x": standardise()})))
+
+
+def test_an_index_that_reaches_few_of_the_stored_rows():
+    def shards(count):
+        return config(table(lambda data, i: data[i // 16], 64, data=noise(0, count, 6)))
+
+    assert "it stores 64 rows" in only_failure("dataset::variety[train]", shards(64))
+    assert not accepted(shards(4))

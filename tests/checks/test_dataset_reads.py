@@ -9,6 +9,7 @@ from torch.utils.data import get_worker_info
 
 from tests.checks.data_parts import (
     MEAN,
+    Loaders,
     Table,
     accepted,
     cloud,
@@ -309,3 +310,68 @@ def test_a_stream_that_every_worker_repeats(start):
 
 def test_a_stream_that_is_shared_out():
     assert not accepted(config(stream(shared_out), num_workers=2))
+
+
+def banded(index):
+    return picture(index).index_fill(1, torch.arange(3) + torch.randint(6, ()), -9)
+
+
+def test_validation_data_with_a_random_band_blanked():
+    assert "blanked" in only_failure("dataset::not_augmented[val]", config(table(picture), held_back(banded)))
+
+
+def test_blanking_that_is_the_task():
+    def read(index):
+        return banded(index), picture(index)
+
+    assert "is drawn anew" in accepted(config(table(read), held_back(read)))
+
+
+def test_validation_data_that_is_shifted_and_noised():
+    def shifted(index):
+        return jittered(picture(index).roll(torch.randint(8, (2,)).tolist(), (1, 2)))
+
+    assert "shifted" in only_failure("dataset::not_augmented[val]", config(table(picture), held_back(shifted)))
+
+
+def test_generated_validation_pictures_that_differ_in_place():
+    def dot(index):
+        return jittered(torch.eye(64)[torch.randint(64, ())].reshape(8, 8) * 5)
+
+    assert "is drawn anew" in accepted(config(table(dot), held_back(dot)))
+
+
+def test_a_cached_augmentation_of_data_that_is_not_stored():
+    def cached(cache, index):
+        return cache[index] if index in cache else cache.setdefault(index, jittered(picture(index)))
+
+    class Caching(Table):
+        def __getitem__(self, index):
+            return (
+                self.read(vars(self).setdefault("cache", {}), index) if self.start == 0 else picture(self.start + index)
+            )
+
+    train, val = ({**section, "kind": Caching} for section in (table(cached), held_back(cached)))
+    assert "augmented once" in only_failure("dataset::fresh_randomness[train]", config(train, val))
+
+
+def seed_alike(worker):
+    torch.manual_seed(1)
+
+
+def seed_apart(worker):
+    torch.manual_seed(torch.initial_seed() + 1)
+
+
+def noisy_picture(index):
+    return jittered(picture(index))
+
+
+def test_workers_that_are_seeded_by_hand():
+    def module(seed):
+        return {
+            "datamodule": {"kind": Loaders, "dataset": Table(noisy_picture), "num_workers": 2, "worker_init_fn": seed}
+        }
+
+    assert "the global torch stream" in only_failure("dataset::workers_differ[train]", module(seed_alike))
+    assert not accepted(module(seed_apart))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.data import WeightedRandomSampler
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from tests.checks.data_parts import (
     HELD_BACK,
@@ -145,3 +145,32 @@ def test_orders_that_are_fine(document):
 @pytest.mark.parametrize("target", [lambda i: i / 10, lambda i: i // 12 % 2], ids=["trend", "state"])
 def test_an_order_that_may_be_time_warns(target):
     assert "an order that follows '1'" in accepted(loaders(lambda i: (noise(i, 6), target(i))))
+
+
+def test_oversampling_before_the_split():
+    train = table(lambda i: row(i if i < 64 else i % 16), 128)
+    assert "are also in train" in only_failure("dataset::disjoint[val]", config(train, table(row, 12)))
+    assert not accepted(config(train, held_back(row)))
+
+
+class Both(Loaders):
+    def train_dataloader(self):
+        return DataLoader(self.dataset, batch_size=len(self.dataset))
+
+    def val_dataloader(self):
+        return DataLoader(Table(row, 20, HELD_BACK), batch_size=8, **self.options)
+
+
+def test_sorted_data_in_one_batch_and_a_dropped_last_batch():
+    def module(**options):
+        return {"datamodule": {"kind": Both, "dataset": Table(lambda i: (noise(i, 6), i // 32), 64), **options}}
+
+    assert not accepted(module())
+    assert "drops 4 of its 20" in only_failure("dataset::all_evaluated[val]", module(drop_last=True))
+
+
+def test_a_plain_state_that_recurs_among_measurements():
+    def read(index):
+        return noise(index, 6) * (index % 3 > 0)
+
+    accepted(config(table(read, 96), held_back(read, 48)))

@@ -209,3 +209,12 @@ def test_statistics_that_are_rounded_differently():
 
     train, val = ({"value": standardise([mean], [1.0])} for mean in (0.0012, 0.001))
     assert not accepted(config(table(read, dataset_normalizers=train), held_back(read, dataset_normalizers=val)))
+
+
+class Measuring(Clouds):
+    compute_statistics = True
+
+
+def test_statistics_mode_that_is_left_on():
+    document = config(clouds(kind=f"{__name__}.Measuring", dataset_normalizers={"x": standardise()}))
+    assert "compute_statistics is still on" in only_failure("normalizer::applied[train-x]", document)

@@ -3,9 +3,12 @@ import torch
 from torch.utils.data import default_collate
 
 from tests.checks.data_parts import (
+    DATA_STAGES,
     HELD_BACK,
     MEAN,
     STD,
+    Loaders,
+    Table,
     accepted,
     cloud,
     clouds,
@@ -14,6 +17,7 @@ from tests.checks.data_parts import (
     learner,
     noise,
     only_failure,
+    pad,
     picture,
     standardise,
     steps,
@@ -145,3 +149,56 @@ def test_a_normalisation_in_the_training_pipeline_only():
     text = only_failure("pipeline::same_scale[val]", config(train, clouds(start=HELD_BACK, pipeline=steps())))
     assert "'x' has mean 4" in text or "'x' has mean 3.9" in text
     assert not accepted(config(train, clouds(start=HELD_BACK, pipeline=steps(mean=MEAN, std=STD))))
+
+
+def pair(index):
+    return noise(index, 6), noise(index + 500, 2)
+
+
+def in_pairs(samples):
+    if len(samples) % 2:
+        raise ValueError("samples are contrasted in pairs")
+    return torch.utils.data.default_collate(samples)
+
+
+def test_a_collator_that_refuses_sizes_which_training_does_not_make():
+    document = collated(pair, in_pairs, 25, batch_size=8, **learner(6, 2))
+    found = verdicts(document, stages=(*DATA_STAGES, "model", "trainer", "optimizer"))
+    assert not {name: each.diagnosis.render() for name, each in found.items() if each.outcome == "failed"}
+    assert "refuses a batch of 1" in found["pipeline::shapes[train]"].warnings[0]
+    assert found["trainer::gradient_coverage"].outcome == "passed"
+
+
+def test_a_collator_that_refuses_the_last_batch_of_its_loader():
+    def module(**options):
+        return {
+            "datamodule": {"kind": Loaders, "dataset": Table(pair, 25), "collate_fn": in_pairs, **options},
+            "batch_size": 8,
+        }
+
+    assert "in pairs" in only_failure("pipeline::shapes[train]", module())
+    assert "refuses" in accepted(module(drop_last=True))
+
+
+def test_labels_that_are_taken_after_masking():
+    def masking(samples, *, is_late):
+        ids = pad(samples)
+        chosen = torch.arange(ids.shape[1]) == 1
+        masked = ids.masked_fill(chosen, 1)
+        return {"ids": masked, "labels": (masked if is_late else ids).masked_fill(~chosen, -100)}
+
+    document = collated(tokens, lambda samples: masking(samples, is_late=True))
+    assert "scored values of 'labels' are 1" in only_failure("pipeline::keeps_variety[train]", document)
+    assert not accepted(collated(tokens, lambda samples: masking(samples, is_late=False)))
+
+
+def test_a_cast_that_wipes_out_a_target():
+    def casting(dtype):
+        def collate(samples):
+            x, y = torch.utils.data.default_collate(samples)
+            return x, y.to(dtype)
+
+        return collated(lambda i: (noise(i, 6), noise(i, 2).sigmoid()), collate)
+
+    assert "is 0 throughout" in only_failure("pipeline::keeps_variety[train]", casting(torch.long))
+    assert not accepted(casting(torch.double))

@@ -23,6 +23,7 @@ from tests.checks.data_parts import (
     table,
     tokens,
 )
+from tests.checks.harness import passes
 
 
 def series(index):
@@ -244,3 +245,40 @@ def test_the_collators_of_transformers(name, side):
 
     section = {"pipeline": {"kind": lambda samples: collator(samples)}}
     accepted(config(table(read, **section), held_back(read, **section)))
+
+
+def test_negatives_from_the_batch():
+    def collate(samples):
+        queries, documents = map(torch.stack, zip(*samples, strict=True))
+        return {"query": queries, "document": documents, "negative": documents.roll(1, 0)}
+
+    assert not accepted(collated(lambda i: (noise(i, 6), noise(i + 500, 6)), collate))
+
+
+def test_labelled_samples_that_are_cut_to_the_shortest():
+    def collate(samples):
+        rows, labels = zip(*samples, strict=True)
+        return torch.stack([row[: min(map(len, rows))] for row in rows]), torch.tensor(labels)
+
+    train, val = (
+        split(lambda i: (noise(i, 3 + i % 9), i % 2), pipeline={"kind": collate}) for split in (table, held_back)
+    )
+    assert "keeps 3 of the 11" in only_failure("pipeline::intact[val]", config(train, val))
+    assert "cuts samples" in accepted(config(train))
+
+
+class Ranking(torch.nn.Linear):
+    def forward(self, query, document, negative):
+        return super().forward(query * (document - negative))
+
+
+def test_a_model_is_not_blamed_for_negatives_from_the_batch():
+    def collate(samples):
+        queries, documents, targets = map(torch.stack, zip(*samples, strict=True))
+        return queries, documents, documents.roll(1, 0), targets
+
+    parts = learner(6, 1)
+    parts["model"]["kind"] = Ranking
+    passes(
+        "model::independence", collated(lambda i: (noise(i, 6), noise(i + 500, 6), noise(i + 900, 1)), collate, **parts)
+    )

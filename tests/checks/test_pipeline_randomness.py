@@ -175,3 +175,44 @@ def test_a_flip_of_the_picture_alone():
         return maybe_flipped(x), (x[:, 0] > 0).long()
 
     assert "the target '1' is unchanged" in only_failure("pipeline::mixed_together[train]", collated(picture, collate))
+
+
+class Brightening:
+    def __init__(self, is_drawn_once):
+        self.factor = 1 + torch.rand(()) / 4 if is_drawn_once else None
+
+    def __call__(self, samples):
+        return torch.stack(samples) * (self.factor or 1 + torch.rand(()) / 4)
+
+
+def test_an_augmentation_that_is_drawn_in_the_constructor():
+    def train(is_drawn_once):
+        return table(lambda i: noise(i, 6), pipeline={"kind": Brightening, "is_drawn_once": is_drawn_once})
+
+    val = held_back(lambda i: noise(i, 6), pipeline={"kind": lambda samples: torch.stack(samples)})
+    assert "drawn when the pipeline is built" in only_failure(
+        "pipeline::drawn_each_time[train]", config(train(True), val)
+    )
+    assert "drawn when the pipeline is built" in accepted(config(train(True)))
+    assert not accepted(config(train(False), val))
+
+
+def test_vectors_that_are_not_turned_with_their_points():
+    def turning(*, both):
+        def read(index):
+            turn, vectors = torch.linalg.qr(torch.randn(3, 3)).Q, noise(index + 500, 32, 3)
+            return cloud(index)["x"] @ turn, vectors @ turn if both else vectors
+
+        return config(table(read))
+
+    assert "Vectors must turn with it" in accepted(turning(both=False))
+    assert not accepted(turning(both=True))
+
+
+def test_a_fixed_choice_of_features_is_no_frozen_crop():
+    def choosing(choose):
+        return collated(lambda i: noise(i, 16), each(lambda x: choose(x, np.random.default_rng(0))))
+
+    assert not accepted(choosing(lambda x, generator: x[generator.permutation(16)[:8]]))
+    frozen = choosing(lambda x, generator: x[generator.integers(8) :][:8])
+    assert "the same random numbers" in only_failure("pipeline::fresh_randomness[train]", frozen)

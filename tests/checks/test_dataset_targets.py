@@ -1,0 +1,45 @@
+import torch
+import torch.nn.functional as F
+
+from tests.checks.data_parts import accepted, config, held_back, learner, noise, only_failure, table
+
+
+def member(index, classes=4, first=0):
+    label = first + index % classes
+    return 0.3 * noise(index, 8) + 3 * F.one_hot(torch.tensor(label), 8), label
+
+
+def renumbered(numbers, **keys):
+    return lambda i: (member(i, **keys)[0], numbers[member(i, **keys)[1]])
+
+
+def test_classes_that_are_numbered_by_split():
+    document = config(table(member, 64), held_back(renumbered([0, 1, 3, 2]), 32))
+    assert "class 2 are those of the training class 3" in only_failure("dataset::same_targets[val]", document)
+    assert not accepted(config(table(member, 64), held_back(member, 32)))
+
+
+def test_new_classes_that_are_numbered_from_zero():
+    assert not accepted(config(table(member, 64), held_back(renumbered([0] * 4 + [0, 1, 2, 3], first=4), 32)))
+
+
+def on_a_line(index, target_index=None):
+    return noise(index, 1), 2 * noise(index if target_index is None else target_index, 1)
+
+
+def test_targets_in_another_order_than_their_inputs():
+    document = config(table(lambda i: on_a_line(i, i + 1), 128), held_back(on_a_line, 48))
+    assert "in val, but not in train" in only_failure("dataset::same_targets[val]", document)
+    assert not accepted(config(table(on_a_line, 128), held_back(on_a_line, 48)))
+
+
+def test_training_labels_that_are_partly_noise():
+    noisy = table(lambda i: (member(i)[0], member(i + (i % 5 == 0))[1]), 128)
+    assert not accepted(config(noisy, held_back(member, 32)))
+
+
+def test_a_class_that_only_evaluation_has():
+    splits = table(lambda i: member(i, 3), 60), held_back(member, 32)
+    text = only_failure("dataset::classes_trained[val]", config(*splits, **learner(8, 4, F.cross_entropy)))
+    assert "the classes [3]" in text
+    assert not accepted(config(*splits, **learner(8, 3, F.cross_entropy)))
