@@ -1,5 +1,6 @@
 """What happens before the heavy imports."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -21,8 +22,21 @@ def quick_imports() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        quick_exit()
         if was_enabled:
             gc.enable()
+
+
+def quick_exit() -> None:
+    """Spare the interpreter its last collection."""
+    atexit.unregister(_before_exit)
+    atexit.register(_before_exit)
+
+
+def _before_exit() -> None:
+    # Extensions built with nanobind, such as triton, print a page about leaks for what is not collected.
+    counts_leaks = any(metaclass.__module__ == "nanobind" for metaclass in type.__subclasses__(type))
+    (gc.unfreeze if counts_leaks else gc.freeze)()
 
 
 def refuse_second_noether() -> None:

@@ -3,11 +3,12 @@
 Frozen objects are never collected, so nothing stays frozen while a test that is not ours runs.
 """
 
-import atexit
 import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from noether.startup import quick_exit
 
 _MANY_MODULES = 200
 
@@ -47,8 +48,7 @@ class Housekeeper:
     def close(self) -> None:
         """The process may live on, if it called `pytest.main()`. Once it does end, nothing needs to be scanned."""
         self._thaw()
-        atexit.unregister(gc.freeze)
-        atexit.register(gc.freeze)
+        quick_exit()
 
     def _release(self) -> None:
         if self._has_frozen_leftovers:
