@@ -10,7 +10,7 @@ from torch import Tensor
 
 from noether import tree
 from noether.adapters.lightning.model import LightningModel
-from noether.adapters.lightning.rehearsal import Rehearsal
+from noether.adapters.lightning.rehearsal import NoLossError, Rehearsal
 from noether.adapters.model import own_module
 from noether.adapters.routing import ForwardSignature, input_names, pick
 from noether.adapters.trainer import PlainTrainer
@@ -104,7 +104,7 @@ class Rig:
         """The model's output in its current mode, for a batch that is already in place."""
         names = self.input_names(batch)
         if names is None:
-            with ForwardTap(self.model) as tap:
+            with ForwardTap(self.model) as tap, contextlib.suppress(NoLossError):
                 self.step(batch)
             return tap.output
         autocast = self._trainer.autocast_context if self._trainer else contextlib.nullcontext()
@@ -116,15 +116,17 @@ class Rig:
         try:
             with self.evaluating():
                 output = self.forward(self.place(batch))
-        except RuntimeError as error:
-            if self._needs_autograd or "grad" not in str(error):
+        except Exception as error:
+            reads_gradients = self.is_lightning and not self.module.automatic_optimization
+            asks_for_them = isinstance(error, RuntimeError) and "grad" in str(error)
+            if self._needs_autograd or not (reads_gradients or asks_for_them):
                 raise
             self._needs_autograd = True
             return self.evaluate(batch)
         return tree.map_tensors(Tensor.detach, output) if self._needs_autograd else output
 
     def evaluating(self) -> contextlib.AbstractContextManager[None]:
-        """Eval mode, and no gradients unless the model has shown that it differentiates inside `forward`."""
+        """Eval mode, and no gradients unless the model has shown that its `forward` or its step needs them."""
         self.model.eval()
         return torch.set_grad_enabled(self._needs_autograd)
 

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from noether import tree
 from noether.development.describe import describe_all
@@ -94,30 +94,46 @@ def registered(lab: Lab) -> str:
     """Everything trainable that the forward pass uses is a parameter of the model, and none is made on the way.
 
     Typical cause: layers in a plain list; `nn.Parameter(...).to(device)`; a layer built inside `forward`.
-    Cannot see: layers in a branch that these batches do not take.
+    Cannot see: layers in a branch that these batches do not take. A fixed filter wrapped in a Parameter only warns.
     """
     rig, run = training_pass(lab)
     if late := [name for name in rig.trainable if name not in rig.initial_names]:
         hint = "The optimizer is built before the first forward pass, and will not hold them. Build them in __init__."
         raise Violation(f"{len(late)} parameters come into being during the forward pass", found=late, hint=hint)
     if _strangers(rig, run):
+        built: set[nn.Module] = set()
         with passes.scratch(lab) as again:
-            first, second = (passes.traced_forward(again, passes.probe_batch(lab)) for _ in range(2))
-        _judge_strangers(_strangers(again, first), _strangers(again, second), second)
+            first = passes.traced_forward(again, passes.probe_batch(lab))
+            with register_module_parameter_registration_hook(lambda layer, *_: built.add(layer)):
+                second = passes.traced_forward(again, passes.probe_batch(lab))
+        _judge_strangers(_strangers(again, first), _strangers(again, second), second, built - {*again.model.modules()})
     return f"{rig.model.param_count} parameters, {rig.model.trainable_param_count} of them trainable"
 
 
-def _judge_strangers(before: list[Tensor], after: list[Tensor], run: passes.Pass) -> None:
+def _is_as_built(layer: nn.Module) -> bool:
+    """Whether a layer still has the constants that it starts with. A fixed filter or a copy is given other values."""
+    reset = getattr(layer, "reset_parameters", None)
+    if reset is None:
+        return False
+    before = {parameter: parameter.detach().clone() for parameter in layer.parameters()}
+    with passes.preserving(before):
+        reset()
+        return all(identical(parameter, values) for parameter, values in before.items())
+
+
+def _judge_strangers(before: list[Tensor], after: list[Tensor], run: passes.Pass, built: set[nn.Module]) -> None:
     if kept := [tensor for tensor in after if any(tensor is other for other in before)]:
         raise Violation(
             f"{len(kept)} trainable tensors are not among the model's parameters",
             found=_uses(run, kept),
             hint="Keep layers in an nn.ModuleList or nn.ModuleDict, and assign an nn.Parameter itself, not a result.",
         )
-    fresh = [tensor for tensor in after if isinstance(tensor, torch.nn.Parameter)]
+    fresh = [tensor for tensor in after if isinstance(tensor, nn.Parameter)]
     summary = f"{len(fresh)} parameters are made anew in every forward pass, and never trained"
-    if any(not any(identical(tensor, other) for other in before) for tensor in fresh):
-        raise Violation(summary, found=_uses(run, fresh), hint="Build the layer in __init__.")
+    is_redrawn = any(not any(identical(tensor, other) for other in before) for tensor in fresh)
+    if is_redrawn or any(_is_as_built(layer) for layer in built if not set(fresh).isdisjoint(layer.parameters())):
+        hint = "Build the layer in __init__, or call its function in torch.nn.functional if it is not to learn."
+        raise Violation(summary, found=_uses(run, fresh), hint=hint)
     if fresh:  # with the same values each time, they may be meant as constants
         warn(summary)
 

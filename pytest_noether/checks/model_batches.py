@@ -153,7 +153,7 @@ def independence(lab: Lab) -> str:
     passes.require_steady(lab)
     company = _Company(lab)
     among = company.batches.positions
-    if len(among) < 2:
+    if len(among) < 2 or passes.probe_size(lab) == 1:
         raise NotApplicable("it needs two samples")
     pairs = [(among[i], among[-1 - i]) for i in range(len(among) // 2)]
     worst = smallest_batch(among, range(2, 4), company.influence, examples=lab.effort(4, 0), first=pairs[:2])

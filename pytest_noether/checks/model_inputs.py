@@ -1,5 +1,7 @@
 """What the forward pass does with its inputs: it reads each, and writes none."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,16 +14,21 @@ from noether.development.rig import Rig
 from pytest_noether.checks.model import training_pass
 from pytest_noether.checks.model_padding import is_blind_to_padding
 from pytest_noether.findings import NotApplicable, Violation, warn
-from pytest_noether.lab import Lab
+from pytest_noether.lab import Lab, awaken
 from pytest_noether.probes import passes
 from pytest_noether.probes.calls import Tap
 from pytest_noether.probes.ops import Op, tensors_in
 from pytest_noether.probes.padding import holds_integers, is_binary, is_uniform
-from pytest_noether.probes.values import changed, numeric
+from pytest_noether.probes.values import changed, gap, numeric
 from pytest_noether.registry import check
 
 _LEAST_SPREAD = 1e-3
 """The size of the noise for a field that is constant."""
+_DOUBLE_ROUNDING = 1e-12
+_AS_IF_TRAINED = 0.05
+"""Noise on the weights, since their initial values may cancel an input that trained ones would not."""
+_MOST_BATCHES = 64
+_ROUNDINGS = ("ceil", "floor", "floor_divide", "floordiv", "round", "trunc")
 
 
 def _memory(tensor: Tensor) -> int | None:
@@ -99,34 +106,95 @@ def _training_output(rig: Rig, batch: Any) -> dict[str, Tensor]:
         return numeric(rig.forward(rig.place(batch)))
 
 
-def _matters(lab: Lab, batch: Any, name: str, usual: dict[str, Tensor]) -> bool:
-    altered = [tree.replace(batch, {name: value}) for value in alterations(tree.tensors(batch)[name])]
+def _distance(one: dict[str, Tensor], other: dict[str, Tensor]) -> float:
+    return max(gap(one[name], other[name]) for name in one) if one and one.keys() == other.keys() else math.inf
+
+
+def _effects(lab: Lab, batch: Any, altered: list[Any], usual: dict[str, Tensor]) -> Iterator[float]:
+    yield from (_distance(usual, passes.outputs(lab.specimen, each)) for each in altered)
+    with passes.scratch(lab) as rig:  # teacher forcing and labels may be read in training only
+        usual = _training_output(rig, batch)
+        effects = [_distance(usual, _training_output(rig, each)) for each in altered]
+    yield from effects
+
+
+def _survives_double_precision(lab: Lab, batches: list[Any]) -> bool:
+    """A faint effect, as through a small gate, keeps its size there. Rounding error all but vanishes."""
+    rig = awaken(lab.rig())
+    rig.model.double()
+    batch, *altered = (tree.map_tensors(lambda t: t.double() if t.is_floating_point() else t, b) for b in batches)
+    with passes.shaken(rig.trainable.values(), _AS_IF_TRAINED, _AS_IF_TRAINED):
+        for output in (_training_output, passes.outputs):
+            usual = output(rig, batch)
+            is_double = all(value.dtype is torch.float64 for value in usual.values() if value.is_floating_point())
+            if not is_double or any(_distance(usual, output(rig, each)) > _DOUBLE_ROUNDING for each in altered):
+                return True
+    return False
+
+
+def _matters(lab: Lab, batch: Any, name: str, values: list[Tensor], usual: dict[str, Tensor]) -> bool:
+    """Whether any of these values for a field changes the output by more than rounding."""
+    altered, is_faint = [tree.replace(batch, {name: value}) for value in values], False
     try:
-        if any(changed(usual, passes.outputs(lab.specimen, each)) for each in altered):
-            return True
-        with passes.scratch(lab) as rig:  # teacher forcing and labels may be read in training only
-            usual = _training_output(rig, batch)
-            return any(changed(usual, _training_output(rig, each)) for each in altered)
+        for effect in _effects(lab, batch, altered, usual):
+            if effect > passes.rounding(lab) or (effect and lab.is_heavy):
+                return True
+            is_faint |= effect > 0
+        return is_faint and _survives_double_precision(lab, [batch, *altered])
     except Exception:  # it was read, and refused
         return True
 
 
+def _idle_range(lab: Lab, batch: Any, name: str, usual: dict[str, Tensor]) -> str | None:
+    """The range of a continuous field in the data, if no value in it changes the output."""
+    value = tree.tensors(batch)[name]
+    if holds_integers(value) or is_binary(value) or not value.ndim or lab.is_heavy:
+        return None
+    if _matters(lab, batch, name, [value.roll(1, 0)], usual):
+        return None
+    count = min(math.ceil(len(lab.pool()) / lab.batch_size), _MOST_BATCHES)
+    seen = torch.cat([tree.tensors(lab.batch(number=n)).get(name, value).flatten() for n in range(count)])
+    low, high = float(seen.min()), float(seen.max())
+    tried = [torch.full_like(value, low), torch.full_like(value, high), low + (high - low) * torch.rand_like(value)]
+    return f"[{low:.3g}, {high:.3g}]" if low < high and not _matters(lab, batch, name, tried, usual) else None
+
+
+def _makes_whole_numbers(op: Op) -> bool:
+    if not isinstance(op.result, Tensor) or not op.operands or not op.operands[0].is_floating_point():
+        return False
+    is_cast = not op.result.is_floating_point() and op.result.dtype is not torch.bool
+    return (is_cast or op.name in _ROUNDINGS) and not is_binary(op.operands[0])
+
+
+def _require_real_values_to_matter(lab: Lab, batch: Any, name: str, usual: dict[str, Tensor]) -> None:
+    if span := _idle_range(lab, batch, name, usual):
+        summary = f"no value that the input {name!r} has in the data, within {span}, changes the output"
+        if casts := [op for op in passes.eval_pass(lab).inside if op.sources == {name} and _makes_whole_numbers(op)]:
+            hint = "Scale it before it is made a whole number, or fit the bins to its range."
+            raise Violation(summary, found=[f"all become the same in {casts[0]}"], hint=hint)
+        warn(summary)  # it may flag something that these samples do not have
+
+
 @check("model", after=["model::leaves_inputs", "model::independence", "model::ignores_padding"])
 def inputs_matter(lab: Lab) -> str:
-    """Every input that the model is given can change its output.
+    """Every input of the model can change its output, by more than rounding and with values that the data has.
 
-    Typical cause: one input is fed to two branches by a slip of the pen; a mask is accepted and never used.
+    Typical cause: one input is fed to two branches; a mask is never used; a cast to integers comes before scaling.
     Cannot see: a channel of an input that is ignored. An unused mask of padding that does no harm only warns.
     """
     batch = passes.probe_batch(lab)
     usual, names = passes.outputs(lab.specimen, batch), _inputs_meant_to_be_read(lab, batch)
     if not usual:
         raise NotApplicable("the output holds no numbers that can be read")
-    ignored = [name for name in names if not _matters(lab, batch, name, usual)]
+    fields = tree.tensors(batch)
+    ignored = [name for name in names if not _matters(lab, batch, name, alterations(fields[name]), usual)]
+    read = [name for name in names if name not in ignored]
     for name in [name for name in ignored if is_blind_to_padding(lab, marker=name)]:
         warn(f"the input {name!r} is never used, but the padding that it marks does not reach the output")
         ignored.remove(name)
     if ignored:
-        hint = "Use it, or take it out of the model's inputs. If it is read, a layer after it may be saturated or zero."
+        hint = "Use it, or take it out of the model's inputs. If it is read, a later layer may saturate or cancel it."
         raise Violation(f"changing the input {ignored[0]!r} never changes the output", found=ignored[1:], hint=hint)
+    for name in read:
+        _require_real_values_to_matter(lab, batch, name, usual)
     return f"tried {', '.join(names) or 'nothing: no input is handed over on its own'}"

@@ -21,6 +21,8 @@ def batch_sizes(lab: Lab) -> str:
     Typical cause: a literal batch size in a `view`; a bare `squeeze()` that also removes the batch axis.
     Cannot see: training mode, where batch statistics may need several samples. A loss that needs them only warns.
     """
+    if passes.probe_size(lab) == 1:
+        return "its samples cannot share a batch"
     size, usual = lab.batch_size, passes.evaluate(lab.specimen, lab.batch())
     sizes = [other for other in dict.fromkeys((1, 2, 3, size + 1)) if other != size][: lab.effort(4, 2)]
     for other in sizes:

@@ -10,7 +10,7 @@ from pytest_noether.findings import Violation
 from pytest_noether.lab import Lab
 from pytest_noether.probes import passes
 from pytest_noether.probes.calls import Tap
-from pytest_noether.probes.devices import Placements, loose_tensors, unregistered, watch_for
+from pytest_noether.probes.devices import Placements, loose_tensors, noted_devices, unregistered, watch_for
 from pytest_noether.probes.state import differing, weights
 from pytest_noether.probes.values import identical, numeric
 from pytest_noether.registry import check
@@ -64,14 +64,15 @@ def _unsaved(one: Rig, other: Rig) -> list[str]:
 
 
 def stranded(lab: Lab) -> list[str]:
-    """The tensors of the model and the trainer that nothing puts on the device while they are set up."""
+    """The tensors of the model and the trainer that nothing puts on the device, and the devices noted too early."""
 
     def find() -> list[str]:
-        if not unregistered(lab.specimen):
+        if not unregistered(lab.specimen) and not noted_devices(lab.specimen.model):
             return []
         with Placements() as placements:
             rig = lab.rig()
-        return [name for name, tensor in unregistered(rig).items() if not placements.has_seen(tensor)]
+        stale = [name for name, device in noted_devices(rig.model).items() if placements.is_stale(device)]
+        return stale + [name for name, tensor in unregistered(rig).items() if not placements.has_seen(tensor)]
 
     return lab.once("stranded", find)
 
@@ -86,7 +87,7 @@ def require_one_device(mixups: list[str], what: str) -> None:
 def devices(lab: Lab) -> str | None:
     """The forward pass would not mix CPU and GPU tensors. It is found on the CPU, by following where each would be.
 
-    Typical cause: a tensor attribute that is not a buffer; `torch.zeros(...)` without a device.
+    Typical cause: a tensor attribute that is not a buffer; `torch.zeros(...)` without a device; a stale device.
     Cannot see: tensors that are global, or given a device by name; code that asks `is_cuda` or `is_available()`.
     """
     if lab.device.type != "cpu":

@@ -5,12 +5,15 @@ A tensor is on the device, on the host or unknown. Only a known host tensor that
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import Dataset
 
 from noether import tree
 from noether.adapters.lightning.rehearsal import overridden
@@ -38,6 +41,7 @@ _NEED_ONE_DEVICE = names(
     "stack stft sub tensordot vstack where"
 )
 _ASK_FOR_THE_DEVICE = names("is_cuda is_cpu get_device")
+_HELPER_DEPTH = 2
 
 
 def _chooses_device(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -53,24 +57,35 @@ class Placements(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._placed: dict[int, Tensor] = {}
+        self._reads: list[tuple[torch.device, Tensor, int]] = []
+        """Each device that was read off a tensor, with how many tensors had been placed by then."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if _chooses_device(name_of(func), args, kwargs) or any(map(self.has_seen, tensors_in((args, kwargs)))):
+        if isinstance(result, torch.device) and name_of(func) == "device" and tensors_in(args[:1]):
+            self._reads.append((result, args[0], len(self._placed)))
+        elif _chooses_device(name_of(func), args, kwargs) or any(map(self.has_seen, tensors_in((args, kwargs)))):
             self._placed |= {id(tensor): tensor for tensor in tensors_in(result)}
         return result
 
     def has_seen(self, tensor: Tensor) -> bool:
         return id(tensor) in self._placed
 
+    def is_stale(self, device: torch.device) -> bool:
+        """Whether this very object was read off a tensor that had not been placed yet."""
+        # By address, since a parameter is another object than the tensor that it wraps.
+        dense = [tensor.data_ptr() if tensor.layout == torch.strided else None for tensor in self._placed.values()]
+        return any(read is device and tensor.data_ptr() not in dense[:count] for read, tensor, count in self._reads)
+
 
 class DeviceWatch(TorchFunctionMode):
-    def __init__(self, on_device: Iterable[Tensor], on_host: Mapping[str, Tensor]) -> None:
+    def __init__(self, on_device: Iterable[Tensor], on_host: Mapping[str, Tensor | torch.device]) -> None:
         super().__init__()
         self.mixups: list[str] = []
         self._places: dict[int, tuple[Tensor, str | None]] = {id(tensor): (tensor, _DEVICE) for tensor in on_device}
-        self._places |= {id(tensor): (tensor, f"the attribute {name}") for name, tensor in on_host.items()}
+        self._places |= {id(t): (t, f"the attribute {name}") for name, t in on_host.items() if isinstance(t, Tensor)}
+        self._stale = {name: device for name, device in on_host.items() if isinstance(device, torch.device)}
         self._is_judging = True
         self._patches = contextlib.ExitStack()
 
@@ -114,12 +129,18 @@ class DeviceWatch(TorchFunctionMode):
             self.mixups.append(mixup)
         if not tensors_in(result):
             return result
-        place = _place_of_result(name, args, kwargs, places)
+        place = self._stale_place([*args, *kwargs.values()]) or _place_of_result(name, args, kwargs, places)
         is_move = name == "cpu" or _chooses_device(name, args, kwargs)
         if is_move and operands and result is operands[0] and place != places[0]:
             result = result.view_as(result) if result.layout == torch.strided else result.clone()  # it was not copied
         self._places |= {id(tensor): (tensor, place) for tensor in tensors_in(result)}
         return result
+
+    def _stale_place(self, arguments: list[Any]) -> str | None:
+        for name, device in self._stale.items():
+            if any(argument is device for argument in arguments):
+                return f"a tensor sent to {name}{at_line(user_line())}, which was noted before the model was moved,"
+        return None
 
 
 def _mixup(name: str, operands: list[Tensor], places: list[str | None]) -> str | None:
@@ -149,11 +170,31 @@ def _place_of_result(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], p
     return _DEVICE if _DEVICE in places else None if None in places else places[0]
 
 
-def _attributes(owner: Any, prefix: str) -> dict[str, Tensor]:
+def _is_helper(value: Any) -> bool:
+    """Whether it is a plain object, whose tensors nothing moves along with its owner."""
+    if isinstance(value, torch.nn.Module | Tensor | Dataset) or not hasattr(value, "__dict__"):
+        return False
+    file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
+    return isinstance(value, SimpleNamespace | torch.distributions.Distribution) or bool(file and is_user_file(file))
+
+
+def _attributes(owner: Any, prefix: str, depth: int = _HELPER_DEPTH) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for name, value in vars(owner).items():
+        path = f"{prefix}.{name}".lstrip(".")
+        found |= {path + ("" if tensor is value else f"[{at}]"): tensor for at, tensor in enumerate(tensors_in(value))}
+        if depth and _is_helper(value):
+            found |= _attributes(value, path, depth - 1)
+    return found
+
+
+def noted_devices(model: torch.nn.Module) -> dict[str, torch.device]:
+    """The devices that modules hold as attributes. Lightning and torchmetrics keep their `_device` up to date."""
     return {
-        f"{prefix}.{name}".lstrip(".") + ("" if tensor is value else f"[{position}]"): tensor
-        for name, value in vars(owner).items()
-        for position, tensor in enumerate(tensors_in(value))
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, torch.device) and name != "_device"
     }
 
 
@@ -164,7 +205,7 @@ def _registered(model: torch.nn.Module) -> list[Tensor]:
 
 
 def loose_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
-    """Tensors that modules hold as ordinary attributes, alone or in a list or dict."""
+    """Tensors that modules hold as ordinary attributes, alone or in a list, a dict or a plain object."""
     registered = set(map(id, _registered(model)))
     held = (item for prefix, module in model.named_modules() for item in _attributes(module, prefix).items())
     return {name: tensor for name, tensor in held if id(tensor) not in registered and tensor.grad_fn is None}
@@ -179,11 +220,12 @@ def unregistered(rig: Rig) -> dict[str, Tensor]:
             if isinstance(loss, torch.nn.Module) and loss is not rig.model:
                 held = dict(loss.named_buffers()) | loose_tensors(loss)
                 found |= {f"trainer.{name}.{key}": tensor for key, tensor in held.items()}
-    return found
+    registered = set(map(id, _registered(rig.model)))
+    return {name: tensor for name, tensor in found.items() if id(tensor) not in registered}
 
 
 def watch_for(rig: Rig, batch_tensors: Iterable[Tensor], stranded: Iterable[str]) -> DeviceWatch:
-    held = unregistered(rig)
+    held = unregistered(rig) | noted_devices(rig.model)
     return DeviceWatch(
         [*_registered(rig.model), *batch_tensors], {name: held[name] for name in stranded if name in held}
     )

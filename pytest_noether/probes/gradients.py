@@ -66,7 +66,7 @@ def losses_of(result: TrainerResult) -> dict[str, float]:
 
 
 def gradient_trial(lab: Lab) -> Trial:
-    return lab.once("gradient trial", lambda: _run_trial(lab, lab.rig()))
+    return lab.once("gradient trial", lambda: run_trial(lab, lab.rig()))
 
 
 def active_later(lab: Lab) -> set[str]:
@@ -76,7 +76,7 @@ def active_later(lab: Lab) -> set[str]:
         rig = lab.rig()
         try:
             with _late_in_the_run(rig):
-                return set(_run_trial(lab, rig, patience=_HEAVY_PATIENCE).active)
+                return set(run_trial(lab, rig, patience=_HEAVY_PATIENCE).active)
         except Exception:  # the later phase builds on something that the earlier one leaves behind
             return set()
 
@@ -96,7 +96,7 @@ def _late_in_the_run(rig: Rig) -> Iterator[None]:
         yield
 
 
-def _run_trial(lab: Lab, rig: Rig, patience: int = _PATIENCE) -> Trial:
+def run_trial(lab: Lab, rig: Rig, patience: int = _PATIENCE) -> Trial:
     """The steps are small ones of our own, so that a bad optimizer is not blamed on the loss."""
     trial, deadline = Trial(list(rig.trainable)), 1
     while trial.steps < lab.effort(3, 1) or (len(trial.active) < len(trial.trainable) and trial.steps < deadline):

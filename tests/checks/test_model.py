@@ -27,6 +27,12 @@ def mse_step(m, x, y):
     return F.mse_loss(m(x), y)
 
 
+def fixed_filter(m, x):
+    layer = nn.Linear(3, 3, bias=False)
+    layer.weight.data = torch.ones(3, 3).tril()
+    return layer(m.a(x))
+
+
 def built_late(m, x):
     if not hasattr(m, "late"):
         m.late = nn.Linear(3, 3)
@@ -103,6 +109,7 @@ FAULTS = {
     ),
     "built on first use": ("registered", config(net(built_late)), "late.weight"),
     "built every time": ("registered", config(net(lambda m, x: nn.Linear(3, 3)(m.a(x)))), "made anew"),
+    "constant layer built every time": ("registered", config(net(lambda m, x: nn.PReLU(3)(m.a(x)))), "made anew"),
     "functional dropout": ("repeatable", config(net(lambda m, x: m.a(F.dropout(x)))), "dropout is still on"),
     "dropout by hand": (
         "repeatable",
@@ -136,7 +143,8 @@ FAULTS = {
 }
 
 WARNINGS = {
-    "constant layer built every time": (config(net(lambda m, x: nn.LayerNorm(3)(m.a(x)))), "made anew"),
+    "fixed filter in a parameter": (config(net(lambda m, x: m.a(x) * nn.Parameter(torch.ones(3)))), "made anew"),
+    "fixed filter in a layer": (config(net(fixed_filter)), "made anew"),
     "samples": (config(net(lambda m, x: m.a(x) + torch.randn_like(x[:, :3]))), "since it samples: randn_like"),
     "samples with NumPy": (config(net(lambda m, x: m.a(x) + np.random.randn())), "since it samples"),
     "samples from its own generator": (

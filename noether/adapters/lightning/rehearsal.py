@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from noether.errors import NoetherError
 from noether.training.trainers.types import TrainerResult
+
+
+class NoLossError(NoetherError):
+    """A training step ran to its end, and left nothing to train on."""
 
 
 @dataclass

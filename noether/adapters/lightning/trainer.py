@@ -11,12 +11,12 @@ from torch import Tensor
 from noether.adapters.lightning import settings
 from noether.adapters.lightning.data import data_module, source_of, validation_loaders
 from noether.adapters.lightning.quiet import SILENT, mute_logger, quiet, without_checkpoints
-from noether.adapters.lightning.rehearsal import Rehearsal, holding_the_rates, rehearsing
+from noether.adapters.lightning.rehearsal import NoLossError, Rehearsal, holding_the_rates, rehearsing
 from noether.adapters.lightning.run import fit
 from noether.adapters.loaders import is_overridden
 from noether.adapters.recipe import Recipe
 from noether.adapters.trainer import PlainTrainer, PlainTrainerConfig
-from noether.errors import ConfigError, NoetherError
+from noether.errors import ConfigError
 from noether.internals import set_lightning_step
 from noether.runs.ranks import Ranks
 from noether.training.trainers.types import TrainerResult, to_result
@@ -112,13 +112,13 @@ class LightningTrainer(PlainTrainer):
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if loss is None:
                 if output is not None or "return" not in inspect.getsource(module.training_step):
-                    raise NoetherError("training_step returns no loss", at=_MODEL, hint="Return the loss.")
+                    raise NoLossError("training_step returns no loss", at=_MODEL, hint="Return the loss.")
                 loss = torch.zeros((), device=self.device)  # that is how a module skips a batch
             return to_result((loss, dict(self.logged)))
         with rehearsing(module) as passes:
             self.call_step(module, "training_step", batch, position)
         if not passes:
-            raise NoetherError("training_step never calls manual_backward", at=_MODEL)
+            raise NoLossError("training_step never calls manual_backward", at=_MODEL)
         names = {id(value): name for name, value in self.logged.items()}
         result = to_result({names.get(id(p.loss), f"backward_{i}"): p.loss for i, p in enumerate(passes)})
         return Rehearsal(result.total_loss, result.losses_to_log, dict(self.logged), passes=passes)
