@@ -120,8 +120,9 @@ def learns(lab: Lab) -> str:
         raise NotApplicable("several optimizers may pull against each other")
     with tempfile.TemporaryDirectory(prefix="noether-") as folder:
 
-        def attempt(factor: float, size: int = run.assembly.batch_size) -> Descent:
-            return descend(smoke_rig(lab, folder), survey, smoke_lab(lab).batch(size=size), size, factor)
+        def attempt(factor: float, size: int = run.assembly.batch_size, *, fresh_noise: bool = False) -> Descent:
+            batch = smoke_lab(lab).batch(size=size)
+            return descend(smoke_rig(lab, folder), survey, batch, size, factor, fresh_noise=fresh_noise)
 
         for size in dict.fromkeys([run.assembly.batch_size, short_run.real_batch_size(lab)]):
             if (found := attempt(1, size)).falls:
@@ -135,7 +136,7 @@ def learns(lab: Lab) -> str:
         return _explain_no_fall(lab, found, attempt)
 
 
-def _explain_no_fall(lab: Lab, found: Descent, attempt: Callable[[float], Descent]) -> str:
+def _explain_no_fall(lab: Lab, found: Descent, attempt: Callable[..., Descent]) -> str:
     """Other rates tell whether the configured one is to blame."""
     if smoke_survey(lab).is_manual and not found.travel:
         raise NotApplicable("no optimizer stepped on the fixed batch")
@@ -143,7 +144,7 @@ def _explain_no_fall(lab: Lab, found: Descent, attempt: Callable[[float], Descen
     working = next((f for f in ((1e2, 1e4) if is_slow else ()) + (1e-1, 1e-2, 1e-4) if attempt(f).falls), None)
     summary = f"on one fixed batch the loss does not fall: from {found.losses[0]:.4g} to {found.losses[-1]:.4g}"
     summary += _assumption(straight_run(lab))
-    if working is None and (found.travel > _NEARBY or is_slow or _climbs(attempt(1e-2))):
+    if working is None and (found.travel > _NEARBY or is_slow or _climbs(attempt(1e-2, fresh_noise=True))):
         raise Violation(summary, at=_RATE, hint="No rate lowers it: the optimizer may step uphill.")
     if working is not None and working > 1:
         return "the rate is too small to show in a few updates, and a larger one lowers the loss"

@@ -39,7 +39,7 @@ class Descent:
         return max(abs(loss - self.losses[0]) for loss in self.losses) / max(abs(self.losses[0]), 1e-30)
 
 
-def descend(rig: Rig, survey: Survey, batch: Any, samples: int, factor: float = 1.0) -> Descent:
+def descend(rig: Rig, survey: Survey, batch: Any, samples: int, factor: float, *, fresh_noise: bool) -> Descent:
     """At a multiple of the peak rates. Each loss is measured with the same random numbers."""
     make_ready(rig, survey)
     rig.model.apply_initializers()
@@ -49,7 +49,7 @@ def descend(rig: Rig, survey: Survey, batch: Any, samples: int, factor: float = 
         survey.set_peaks(rig, factor * (min(1, count / _RAMP) if survey.warm_up else 1))
         try:
             # The first updates see the function that is measured. Later ones are free to draw a search direction.
-            with seeded(count if count > _UPDATES else 0):
+            with seeded(count if fresh_noise or count > _UPDATES else 0):
                 rig.update(batch, samples)
             found.losses.append(sign * loss_value(rig, batch))
         except NonFiniteLoss:

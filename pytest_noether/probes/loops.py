@@ -5,6 +5,7 @@ torch's schedulers cannot be compressed, so they stand still, and the rates that
 
 import contextlib
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -80,14 +81,16 @@ class Run:
 
 
 def travel(start: dict[str, Tensor], model: torch.nn.Module) -> float:
-    """How far the typical parameter has come from its `excerpts`, in multiples of its size."""
-    now = excerpts(dict(model.named_parameters()))
-    ratios = [
-        float((now[name] - before).norm()) / max(float(before.norm()), _SMALL_WEIGHT * len(before) ** 0.5)
+    """How far the typical matrix has come from its `excerpts`, in multiples of its size. Biases often start at zero."""
+    parameters = dict(model.named_parameters())
+    now = excerpts(parameters)
+    ratios = {
+        name: float((now[name] - before).norm()) / max(float(before.norm()), _SMALL_WEIGHT * len(before) ** 0.5)
         for name, before in start.items()
         if name in now and now[name].shape == before.shape and not torch.equal(now[name], before)
-    ]
-    return sorted(ratios)[len(ratios) // 2] if ratios else 0.0
+    }
+    matrices = [ratio for name, ratio in ratios.items() if parameters[name].ndim > 1]
+    return statistics.median(matrices or list(ratios.values()) or [0.0])
 
 
 class _Recorder:
