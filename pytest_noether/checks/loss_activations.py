@@ -115,14 +115,49 @@ def _shapes_in_other_orders(op: Op, given: Tensor) -> tuple[tuple[int, ...], ...
     return tuple(shapes) if scores != labels and sorted(scores) == sorted(labels) else None
 
 
+def _softmax_behind(op: Op, value: Tensor) -> Op | None:
+    """Looking past casts, and products with masks or weights."""
+    maker = op.maker(value, through=names("contiguous float to type_as"))
+    if maker is not None and maker.name == "mul":
+        learned = [operand for operand in maker.operands if operand.requires_grad]
+        return _softmax_behind(maker, learned[0]) if len(learned) == 1 and learned[0] is not maker.result else None
+    is_softmax = maker is not None and maker.name in ("softmax", "log_softmax")
+    return maker if is_softmax and maker is not None and maker.result.shape == value.shape else None
+
+
+def _one_hot_axes(labels: Tensor) -> list[int]:
+    """Most positions have one class along these, and the others have no label."""
+    counts = {axis: labels.float().sum(axis) for axis in range(labels.ndim) if labels.shape[axis] > 1}
+    return [axis for axis, count in counts.items() if count.max() == 1 and count.mean() > 0.5]
+
+
+def _softmaxes_across_labels(step: passes.Step) -> Iterator[tuple[Op, int, int]]:
+    """In a loss by hand, each softmax that meets one-hot labels, with its own axis and the other one of the classes."""
+    for op in (op for op in step.ops if op.name == "mul" and op.layer is None and len(op.operands) == 2):
+        labels, learned = sorted(op.operands, key=lambda tensor: tensor.requires_grad)
+        if labels.requires_grad or not learned.requires_grad or labels.shape != learned.shape:
+            continue
+        softmax = _softmax_behind(op, learned)
+        if softmax is None or not step.trace.sources(labels) or not is_binary(labels):
+            continue
+        axis, classes = _axis_of_classes(softmax, learned) % max(learned.ndim, 1), _one_hot_axes(labels)
+        # Beside a classification, a softmax over the samples is the other half of a symmetric contrastive loss.
+        is_symmetric = learned.ndim == 2 and sum(each.name in _APPLY_SOFTMAX for each in step.ops) > 1
+        if classes and labels.float().sum(axis).max() > 1 and not is_symmetric:
+            yield softmax, axis, classes[0]
+
+
 @check("trainer", gate=True)
 def class_axis(lab: Lab) -> None:
     """A classification loss finds the classes on the axis where it looks for them, and each label beside its scores.
 
-    Typical cause: `view(-1, classes)` on channels-first scores; `log_softmax` over the batch or over time.
-    Cannot see: two axes of the same length, and losses written out by hand.
+    Typical cause: `view(-1, classes)` on channels-first scores; a softmax over the batch, time or the width.
+    Cannot see: two axes of the same length, and losses by hand that do not multiply by one-hot labels.
     """
     step = passes.training_step(lab)
+    for op, axis, classes in _softmaxes_across_labels(step):
+        summary = f"a {op.name} runs over axis {axis}, and the labels that it meets have the classes on axis {classes}"
+        raise Violation(summary, found=[f"in {op}"], at=step.rig.loss_key, hint="Check its `dim`.")
     for op, given, _ in _scores(step, losses.CLASSIFICATIONS | {"ctc_loss"}):
         target, hint = op.argument(1, "target", "targets"), "Move the classes to axis 1 with permute or transpose."
         is_soft = op.name == "cross_entropy" and given.ndim > 2 and target.shape == given.shape

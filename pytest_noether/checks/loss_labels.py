@@ -1,5 +1,6 @@
 """That the targets mean what they seem to: no negative index, and no copy among the inputs."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from pytest_noether.findings import Violation, warn
 from pytest_noether.lab import Lab
 from pytest_noether.probes import passes
 from pytest_noether.probes.padding import holds_integers
+from pytest_noether.probes.pool import MAX_SAMPLES
 from pytest_noether.probes.values import changed, digest, numeric
 from pytest_noether.registry import check
 
@@ -21,6 +23,10 @@ _LEAST_ROWS, _LEAST_UNUSUAL = 16, 4
 """A copy is evidence only with so many values, of which so many are not the commonest one."""
 _MOST_CHANNELS = 1024
 _SAME_UP_TO_SCALE = 1 - 1e-9
+_BEYOND_CHANCE = 5.0
+"""In standard errors of a correlation."""
+_SMOOTH = 0.1
+"""Sorted by the target, a function of it changes from row to row by less than this share of its variance."""
 
 
 def _wrapped_to(lab: Lab, batch: Any, name: str) -> int | None:
@@ -55,7 +61,8 @@ def labels_in_range(lab: Lab) -> None:
         if not holds_integers(column[0]) or (values := torch.cat([v.flatten() for v in column])).ge(0).all():
             continue
         negative = [position for position, value in enumerate(column) if (value < 0).any()]
-        batch = lab.batch_of(None, [negative[0], *range(1, lab.effort(max(lab.batch_size, 2), 2))])
+        size = passes.probe_size(lab)
+        batch = lab.batch_of(None, [negative[0], *range(1, lab.effort(size, min(size, 2)))])
         for name in passes.target_fields(lab):
             if (classes := _wrapped_to(lab, batch, name)) is None:
                 continue
@@ -103,46 +110,84 @@ def _is_read(lab: Lab, source: str, axis: int | None, channels: list[int]) -> bo
         return True
 
 
-def _has_scaled_copy(offered: Tensor, goal: Tensor) -> bool:
-    rows, goal = offered - offered.mean(1, keepdim=True), goal - goal.mean()
-    return bool(((rows @ goal).abs() > _SAME_UP_TO_SCALE * rows.norm(dim=1) * goal.norm()).any())
+def _correlations(offered: Tensor, wanted: Tensor) -> Tensor:
+    """Their sizes, as targets by channels. That of a constant is zero."""
+    rows, goals = (each - each.mean(1, keepdim=True) for each in (offered, wanted))
+    return (goals @ rows.T / torch.outer(goals.norm(dim=1), rows.norm(dim=1))).nan_to_num(0, 0, 0).abs()
 
 
-def _require_no_copy(lab: Lab, source: str, name: str, given: Tensor, target: Tensor) -> None:
+def _many(lab: Lab, dataset: str, most: int) -> dict[str, Tensor]:
+    """The fields of a batch of many samples, if they are small and can share one."""
+    with contextlib.suppress(Exception):  # a held-out set that cannot be read is reported by its own checks
+        if lab.pool().largest < _SMALL_SAMPLE and (pool := lab.pool(dataset)).largest < _SMALL_SAMPLE:
+            return numeric(lab.batch(dataset, size=min(most, len(pool))))
+    return numeric(lab.batch()) if dataset == lab.training_set else {}
+
+
+def _others_predict_it(lab: Lab, dataset: str, source: str, name: str) -> bool:
+    """Whether other entries of the input tell of the target, without being functions of it.
+
+    Then the task was to predict it from those. Where a made-up target is a scaled input, the others say nothing.
+    """
+    fields = _many(lab, dataset, MAX_SAMPLES)
+    if source not in fields or name not in fields or len(fields[source]) != len(fields[name]):
+        return False
+    offered, wanted = (fields[key].reshape(len(fields[key]), -1).T.double().nan_to_num() for key in (source, name))
+    if len(offered) > _MOST_CHANNELS or len(wanted) > 1:
+        return False
+    is_related = _correlations(offered, wanted)[0] > _BEYOND_CHANCE / offered.shape[1] ** 0.5
+    is_rough = offered[:, wanted[0].argsort()].diff().square().mean(1) > _SMOOTH * offered.var(1)
+    return bool((is_related & is_rough).any())
+
+
+def _find_copy(lab: Lab, dataset: str, source: str, name: str, given: Tensor, target: Tensor) -> str | None:
+    """Raises for a leak, and returns the words for a doubt."""
     for axis, offered, wanted in _tables(given, target):
         if len(offered) > _MOST_CHANNELS or len(wanted) >= len(offered) or not _is_telling(wanted):
             continue
         offered, wanted = offered.double().nan_to_num(), wanted.double().nan_to_num()
         places = {digest(channel): position for position, channel in reversed(list(enumerate(offered)))}
         copies = [places[key] for key in map(digest, wanted) if key in places]
-        if len(copies) < len(wanted):
-            if len(wanted) == 1 and _has_scaled_copy(offered, wanted[0]):
-                warn(f"a channel of the input {source!r} is a scaled copy of the target {name!r}")
-        elif _is_read(lab, source, axis, copies):
-            part = "entry" if axis is None else "channel"
-            summary = f"the target {name!r} is {part} {', '.join(map(str, copies[:8]))} of the input {source!r}"
-            # To recall an early step is a task of its own. The last step of a window is a slip in its bounds.
-            is_recalled = axis is None and min(copies) < len(offered) - given[0, 0].numel()
-            if 2 * len(wanted) <= len(offered) and not is_recalled:
-                hint = "The model can copy the answer. Take it out of the inputs."
-                raise Violation(summary, at=lab.dataset_key(lab.training_set, "pipeline"), hint=hint)
-            warn(summary)
-            return
+        is_exact = len(copies) == len(wanted)
+        scaled = (_correlations(offered, wanted[:1])[0] > _SAME_UP_TO_SCALE).nonzero().flatten().tolist()
+        if not is_exact:
+            copies = scaled if len(wanted) == 1 else []
+        if not copies or not _is_read(lab, source, axis, copies):
+            continue
+        part = f"{'entry' if axis is None else 'channel'} {', '.join(map(str, copies[:8]))} of the input {source!r}"
+        summary = f"the target {name!r} is {part}" if is_exact else f"{part} is a scaled copy of the target {name!r}"
+        # To recall an early step is a task of its own. The last step of a window is a slip in its bounds.
+        is_pixel = given.ndim > 3 and len(wanted) == 1
+        is_recalled = axis is None and not is_pixel and min(copies) < len(offered) - given[0, 0].numel()
+        is_drawn = axis is None and len(scaled) > 2  # a picture without noise shows its class in many pixels
+        if 2 * len(wanted) > len(offered) or is_recalled or is_drawn:
+            return summary
+        if not is_exact and not _others_predict_it(lab, dataset, source, name):
+            return summary
+        hint = "The model can copy the answer. Take it out of the inputs."
+        raise Violation(summary, found=[f"in {dataset}"], at=lab.dataset_key(dataset, "pipeline"), hint=hint)
+    return None
 
 
 @check("trainer", real_data=True)
 def target_leak(lab: Lab) -> None:
-    """The target is not a part of an input. An input that is the target as a whole is an autoencoder.
+    """The target is not a part of an input, as it is or scaled. An input that is the whole target is an autoencoder.
 
     Typical cause: the label column is left among the features; a window that includes the step to be forecast.
-    Cannot see: a feature that is derived from the target. A scaled copy, an early step or most of an input warns.
+    Cannot see: a feature that is derived from the target. An early step, most of an input, or a scaled copy among
+    inputs that say nothing of the target only warns.
     """
-    pool = lab.pool()
-    size = min(_MANY_SAMPLES, len(pool)) if pool.largest < _SMALL_SAMPLE else lab.batch_size
-    fields = numeric(lab.batch(size=max(size, 1)))
-    for source, name in itertools.product(passes.input_fields(lab), passes.target_fields(lab)):
-        given, target = fields.get(source), fields.get(name)
-        if given is None or target is None or given.ndim < 2 or not given.is_floating_point():
-            continue
-        if 0 < target.numel() < given.numel() and target.ndim:
-            _require_no_copy(lab, source, name, given, target)
+    pairs = list(itertools.product(passes.input_fields(lab), passes.target_fields(lab)))
+    doubts: dict[tuple[str, str], str] = {}
+    # Augmentation may blur a copy that a held-out set shows.
+    for dataset in dict.fromkeys([lab.training_set, *lab.config.datasets]) if pairs else ():
+        fields = _many(lab, dataset, _MANY_SAMPLES)
+        for source, name in pairs:
+            given, target = fields.get(source), fields.get(name)
+            if given is None or target is None or given.ndim < 2 or not given.is_floating_point():
+                continue
+            is_smaller = target.ndim and 0 < target.numel() < given.numel()
+            if is_smaller and (doubt := _find_copy(lab, dataset, source, name, given, target)):
+                doubts.setdefault((source, name), doubt)
+    for doubt in doubts.values():
+        warn(doubt)

@@ -82,6 +82,8 @@ def ignores_padding(lab: Lab) -> str:
     Typical cause: labels padded with a real class instead of the ignored index; a mean over the padded length.
     Cannot see: batches that are not batch-first, and padding that is done by the data set and marked by nothing.
     """
+    if passes.probe_size(lab) == 1:
+        return "its samples cannot share a batch"
     batches = SteadyBatches(lab, lab.effort(6, 3))
     if not (padded := _padded_positions(batches, batches.positions)):
         return "the batch has no padding"

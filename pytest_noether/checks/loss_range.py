@@ -1,13 +1,14 @@
 """That the output can reach the targets, and that they are in the range of the loss."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from noether.development.rig import MODEL
+from pytest_noether.checks.loss_samples import extremes, in_batches
 from pytest_noether.findings import Violation
 from pytest_noether.lab import Lab
 from pytest_noether.probes import losses, passes
@@ -20,6 +21,8 @@ _SLACK = 1e-3
 _MARGIN, _MOST_OUTSIDE = 0.1, 0.1
 """Noise may put this share of the targets further than this many deviations outside an output's range."""
 _ENOUGH_TARGETS, _MOST_BATCHES = 128, 16
+_LEAST_ROWS, _FAR_FROM_ONE, _MOST_ROWS_OFF = 4, 0.5, 0.25
+"""Noise may put the sums of this share of the rows of targets so far from one."""
 _RANGES: dict[str, Callable[[Op], tuple[Any, Any]]] = {
     **dict.fromkeys(("relu", "softplus", "exp", "abs", "square"), lambda _: (0.0, math.inf)),
     **dict.fromkeys(("sigmoid", "softmax", "hardsigmoid"), lambda _: (0.0, 1.0)),
@@ -94,20 +97,62 @@ def _require_reachable(lab: Lab, step: passes.Step, comparison: losses.Compariso
         )
 
 
+def _require_shares(step: passes.Step, comparison: losses.Comparison) -> None:
+    """What a softmax gives sums to one, so its targets must too. A row of zeros has no label."""
+    prediction, target = comparison.prediction, comparison.target
+    last = comparison.op.maker(prediction, through=RESHAPES)
+    if last is None or last.name != "softmax" or target.shape != prediction.shape or not step.trace.sources(target):
+        return
+    axis = next((axis for axis in range(prediction.ndim) if losses.sums_to_one(prediction, axis)), None)
+    if axis is None or (slope := losses.slope(step, comparison.op.result)) is None:
+        return
+    sums = target.float().sum(axis)[((slope != 0) & (target != 0)).any(axis)]
+    far = ((sums - 1).abs() > _FAR_FROM_ONE).sum()
+    if len(sums) >= _LEAST_ROWS and far > _MOST_ROWS_OFF * len(sums):
+        raise Violation(
+            f"the output ends in a softmax and sums to 1, but its targets sum to between "
+            f"{sums.min():.3g} and {sums.max():.3g}",
+            found=[f"{last}"],
+            at=MODEL,
+            hint="For several labels at once, use a sigmoid. For shares, divide the targets by their sum.",
+        )
+
+
+def _steps_on_extremes(lab: Lab, fields: frozenset[str]) -> Iterator[passes.Step]:
+    pool = lab.pool()
+    positions = extremes(pool, sorted(fields & pool.columns.keys() or pool.columns))
+    size = passes.probe_size(lab)
+    with passes.scratch(lab) as rig:
+        for chosen in in_batches(positions, lab.effort(size, min(size, 2)), lab.effort(_MOST_BATCHES, 4)):
+            yield passes.traced_step(rig, lab.batch_of(None, chosen))
+
+
+def _require_binary_targets(step: passes.Step) -> None:
+    for comparison in (each for each in losses.comparisons(step) if each.op.name in losses.BINARY):
+        op, target = comparison.op, _scored_targets(step, comparison)
+        if ((target < -_SLACK) | (target > 1 + _SLACK)).any():
+            summary = f"{op.name} is given targets from {target.min():.3g} to {target.max():.3g}, outside 0 to 1"
+            raise Violation(summary, found=[f"in {op}"], at=step.rig.loss_key, hint="Scale or recode the labels.")
+
+
 @check("trainer", gate=True, real_data=True)
 def output_range(lab: Lab) -> None:
     """The last activation can reach the values of the targets, and binary targets lie between 0 and 1.
 
-    Typical cause: a ReLU or a sigmoid after the last layer, with standardised targets; a mask of 0 and 255.
+    Typical cause: a ReLU or a sigmoid after the last layer, with standardised targets; a mask of 0 and 255; a
+    softmax where a sample has several labels.
     Cannot see: a bound that is followed by arithmetic with other tensors.
     """
     step = passes.training_step(lab)
+    binary: list[frozenset[str]] = []
     for position, comparison in enumerate(losses.comparisons(step)):
-        op = comparison.op
-        if op.name in (*losses.DISTANCES, "sub"):
+        if comparison.op.name in (*losses.DISTANCES, "sub"):
             _require_reachable(lab, step, comparison, position)
-        elif op.name in losses.BINARY:
-            target = _scored_targets(step, comparison)
-            if ((target < -_SLACK) | (target > 1 + _SLACK)).any():
-                summary = f"{op.name} is given targets from {target.min():.3g} to {target.max():.3g}, outside 0 to 1"
-                raise Violation(summary, found=[f"in {op}"], at=step.rig.loss_key, hint="Scale or recode the labels.")
+        if comparison.op.name in losses.BINARY or losses.is_distance(step.trace, comparison.op):
+            _require_shares(step, comparison)
+        if comparison.op.name in losses.BINARY:
+            binary.append(step.trace.sources(comparison.target))
+    _require_binary_targets(step)
+    if fields := frozenset[str]().union(*binary):
+        for rare in _steps_on_extremes(lab, fields):
+            _require_binary_targets(rare)

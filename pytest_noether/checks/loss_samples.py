@@ -1,7 +1,7 @@
 """That rare samples do not break the loss."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 
 import torch
@@ -43,16 +43,16 @@ def _features(column: list[Tensor]) -> Tensor:
     return torch.cat(found)
 
 
-def _unusual_first(pool: Pool) -> list[int]:
-    """Positions of the samples that are extreme in any field, then of all the others."""
-    extremes: list[int] = []
-    for column in pool.columns.values():
+def extremes(pool: Pool, fields: Iterable[str]) -> list[int]:
+    """Positions of the samples that are extreme in any of these fields."""
+    found: list[int] = []
+    for column in (pool.columns[name] for name in fields):
         table = _features(column if pool.largest < _LARGE_FIELD else column[:_MOST_LARGE_SAMPLES])
-        extremes += [*table.argmin(0).tolist(), *table.argmax(0).tolist()]
-    return list(dict.fromkeys([*extremes, *range(len(pool))]))
+        found += [*table.argmin(0).tolist(), *table.argmax(0).tolist()]
+    return list(dict.fromkeys(found))
 
 
-def _batches(order: list[int], size: int, count: int) -> Iterator[Positions]:
+def in_batches(order: list[int], size: int, count: int) -> Iterator[Positions]:
     for start in range(0, len(order), size)[:count]:
         yield tuple(order[(start + offset) % len(order)] for offset in range(size))
 
@@ -88,16 +88,16 @@ def _model_takes(lab: Lab, batch: object) -> bool:
 def every_sample(lab: Lab, subject: Subject) -> str:
     """Rare samples also give a finite loss and gradient. The extreme ones are tried first, then as many as is cheap.
 
-    Typical cause: a label beyond the last class; an empty mask; a token outside the vocabulary.
+    Typical cause: a label beyond the last class; an empty mask.
     Cannot see: samples outside the pool, and ordinary ones of a large model. A split with no loss at all only warns.
     """
-    pool, size = lab.pool(subject.dataset), max(lab.batch_size, 2)
+    pool, size = lab.pool(subject.dataset), passes.probe_size(lab, subject.dataset)
     is_training = pool.name == lab.training_set
     if not numeric(lab.batch()).keys() <= numeric(lab.batch(pool.name)).keys():
         raise NotApplicable("its batches lack fields of the training batches")
     affordable = max(int(_SCAN_BUDGET / lab.cost), lab.effort(4, 1))
-    order = _unusual_first(pool)
-    batches = list(_batches(order, size, min(affordable, _MOST_BATCHES if is_training else _MOST_HELD_OUT_BATCHES)))
+    order = list(dict.fromkeys([*extremes(pool, pool.columns), *range(len(pool))]))
+    batches = list(in_batches(order, size, min(affordable, _MOST_BATCHES if is_training else _MOST_HELD_OUT_BATCHES)))
     with passes.scratch(lab) as rig:
         rig.model.train(is_training)
         fault = cache(partial(_fault, lab, rig, pool))

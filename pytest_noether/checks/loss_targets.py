@@ -15,6 +15,9 @@ from pytest_noether.probes.padding import holds_integers, is_binary
 from pytest_noether.probes.values import numeric
 from pytest_noether.registry import check
 
+_VOID = 255
+"""What an 8-bit mask holds where a pixel has no label."""
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -33,16 +36,18 @@ def predictions(step: passes.Step, target: Tensor) -> Iterator[Prediction]:
         for name, output in tree.tensors(call.output).items():
             if not (output.requires_grad and output.is_floating_point() and output.ndim) or target.is_complex():
                 continue
-            axis = None if output.numel() == target.numel() else _class_axis(output, target)
+            axis = None if output.numel() == target.numel() else _class_axis(step, output, target)
             if axis is not None or output.numel() == target.numel():
                 yield Prediction(number, name, output.detach().cpu(), axis, step.trace.maker(output))
 
 
-def _class_axis(output: Tensor, target: Tensor) -> int | None:
+def _class_axis(step: passes.Step, output: Tensor, target: Tensor) -> int | None:
     if not holds_integers(target) or output.ndim != target.ndim + 1:
         return None
     fits = (axis for axis in (output.ndim - 1, 1) if output.shape[:axis] + output.shape[axis + 1 :] == target.shape)
-    return next((axis for axis in fits if output.shape[axis] > max(int(target.max()), 1)), None)
+    ignored = {_VOID, *(op.kwargs.get("ignore_index") for op in step.ops if op.name in losses.CLASSIFICATIONS)}
+    highest = max([1, *(label for label in target.unique().tolist() if label not in ignored)])
+    return next((axis for axis in fits if output.shape[axis] > highest), None)
 
 
 def targets_of(lab: Lab) -> dict[str, Tensor]:

@@ -117,6 +117,11 @@ def _graph(values: Iterable[Tensor], skip: tuple[str, ...] = ()) -> Iterator[Any
             yield node
 
 
+def custom_nodes(value: Tensor) -> set[str]:
+    """The names of the nodes behind a value whose backward is written in Python."""
+    return {type(node).__name__ for node in _graph([value]) if isinstance(node, BackwardCFunction)}
+
+
 def leaves(values: Iterable[Tensor]) -> list[Tensor]:
     """The tensors in which gradients of these values would accumulate."""
     return [node.variable for node in _graph(values) if hasattr(node, "variable")]

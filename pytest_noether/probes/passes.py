@@ -21,6 +21,8 @@ from pytest_noether.probes.calls import Tap
 from pytest_noether.probes.ops import Op, OpTrace, uncompiled
 from pytest_noether.probes.values import gap, numeric, tolerance
 
+_MOST_SHAPES = 8
+
 
 @dataclass
 class Pass:
@@ -104,10 +106,27 @@ def shaken(parameters: Iterable[Tensor], relative: float, absolute: float = 0.0)
             parameter.data = values
 
 
+def probe_size(lab: Lab, dataset: str | None = None) -> int:
+    """The configured batch size. In place of one it is two, if samples of any shapes can share a batch."""
+    pool = lab.pool(dataset)
+
+    def measure() -> int:
+        by_shapes = {tuple(value.shape for value in each.values()): at for at, each in enumerate(pool.fields)}
+        try:
+            for position in [1, *by_shapes.values()][:_MOST_SHAPES]:
+                lab.batch_of(pool.name, (0, position))
+        except Exception:
+            return 1
+        return 2
+
+    return lab.batch_size if lab.batch_size > 1 else lab.once(("probe size", pool.name), measure)
+
+
 def probe_batch(lab: Lab) -> Any:
     """The configured batch; a smaller one where a traced pass, which keeps every tensor, would be costly."""
     # Kept, since a pipeline with a generator of its own would not make it again.
-    return tree.clone(lab.once("probe batch", lambda: lab.batch(size=lab.effort(max(lab.batch_size, 2), 2))))
+    size = probe_size(lab)
+    return tree.clone(lab.once("probe batch", lambda: lab.batch(size=lab.effort(size, min(size, 2)))))
 
 
 def is_called_by_the_step(lab: Lab) -> bool:
