@@ -9,7 +9,7 @@ from pytest_noether.outline import Outline, Subjects
 from pytest_noether.stages import STAGES
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Check:
     stage: str
     name: str

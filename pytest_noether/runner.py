@@ -23,6 +23,7 @@ from pytest_noether.guards import guarded
 from pytest_noether.isolation import Ambience, lacks_process_group, start_process_group
 from pytest_noether.lab import Lab
 from pytest_noether.plan import Plan, Test
+from pytest_noether.probes.ops import uncompiled
 from pytest_noether.settings import Settings
 from pytest_noether.stages import MODEL_STAGES
 from pytest_noether.verdicts import Verdict
@@ -163,7 +164,8 @@ class Runner:
     def _call(self, test: Test, lab: Lab) -> Verdict:
         arguments = (lab, test.subject) if test.check.per else (lab,)
         try:
-            with self._scope, self._ambience, seeded(derive_seed(lab.seed, test.id)), guarded(self.settings.timeout):
+            seed = derive_seed(lab.seed, test.id)
+            with self._scope, self._ambience, seeded(seed), uncompiled(), guarded(self.settings.timeout):
                 return Verdict("passed", saw=test.check.function(*arguments))
         except NotApplicable as undecided:
             lacks_data = isinstance(undecided, NeedsRealData)

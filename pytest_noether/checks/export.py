@@ -44,7 +44,7 @@ def _exported(module: Any, call: Call) -> Any:
 
 def _compiled(module: Any, _: Call) -> Any:
     torch.compiler.reset()  # after too many compilations of one function, torch would quietly run it eagerly
-    return torch.compile(module)
+    return torch.compiler.set_stance("default")(torch.compile(module).__call__)  # other checks run eagerly
 
 
 _CONVERSIONS: dict[str, Callable[[Any, Call], Any]] = {

@@ -108,6 +108,8 @@ class _Company:
         """Whether the sample's own values are in the batch as they are without company."""
         whole, own = (numeric(self.batches(each)) for each in (positions, positions[slot : slot + 1]))
         stacked = [n for n in passes.input_fields(self._lab) if n in own and n in whole and own[n].shape[:1] == (1,)]
+        if any(a < b for name in stacked for a, b in zip(whole[name].shape, own[name].shape, strict=False)):
+            return False  # cut to the size of a shorter one
         floats = [name for name in stacked if own[name].is_floating_point() and len(whole[name]) == len(positions)]
         return all(any(holds(row, own[name]) for row in whole[name].split(1)) for name in floats)
 

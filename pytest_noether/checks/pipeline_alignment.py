@@ -152,6 +152,8 @@ def indices(lab: Lab, subject: Subject) -> str:
     first = batches[0]
     fields = [name for name in first.axes if name in batches[1].axes]
     names = [name for name in fields if first.whole[name].dtype in (torch.int32, torch.int64)]
+    # An order of the samples, as in a packed sequence, rightly points at the others.
+    names = [name for name in names if sorted(first.whole[name].flatten().tolist()) != list(range(len(groups[0])))]
     if not names or not any(map(first.is_concatenated, fields)):
         return "no concatenated indices"
     used = [(joined, _indexed_sizes(lab, joined.batch)) for joined in batches]

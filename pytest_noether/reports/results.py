@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -38,6 +39,14 @@ def status_of(records: Iterable[Record]) -> str:
     return next((word for outcome, word in _WORDS.items() if outcome in seen), "-")
 
 
+class _WithSummary(str):
+    """Before version 9, pytest's short summary shows a message only for a failure that has this attribute."""
+
+    @property
+    def reprcrash(self) -> SimpleNamespace:
+        return SimpleNamespace(message=self.partition("\n")[0])
+
+
 class Results:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
@@ -66,6 +75,8 @@ class Results:
         record: Record | None = getattr(report, "noether", None)
         if record is not None and report.failed:
             self.records.append({**record, "outcome": "failed", "failure": str(report.longrepr)})
+            if isinstance(report.longrepr, str) and pytest.version_tuple < (9,):
+                report.longrepr = _WithSummary(report.longrepr)
         elif record is not None:  # an xfail marker changes the outcome after the record is made
             self.records.append(
                 {**record, "outcome": "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome}

@@ -283,3 +283,21 @@ def test_look_alike(values):
 def test_the_model_is_not_blamed_for_what_the_pipeline_mixes():
     values = config(net(), collate=standardised) | {"skip": {"pipeline": "it scales each batch on purpose"}}
     assert "the pipeline makes" in verdict_of("model::independence", values).reason
+
+
+def test_the_model_is_not_blamed_for_a_pipeline_that_cuts_samples():
+    def cut(samples):
+        shortest = min(len(x) for x, _ in samples)
+        return torch.stack([x[:shortest] for x, _ in samples]), torch.stack([y for _, y in samples])
+
+    values = config(net(lambda m, x: m.a(x).mean(1)), samples=RAGGED, collate=cut)
+    assert "the pipeline makes" in verdict_of("model::independence", values).reason
+
+
+def test_the_order_of_a_packed_sequence_is_no_stray_index():
+    def pack(samples):
+        packed = nn.utils.rnn.pack_sequence([x for x, _ in samples], enforce_sorted=False)
+        return packed, torch.stack([y for _, y in samples])
+
+    model = net(lambda m, x: m.rnn(x)[1][0], rnn=lambda: nn.GRU(4, 3))
+    assert verdict_of("pipeline::indices[train]", config(model, samples=RAGGED, collate=pack)).outcome == "passed"

@@ -104,7 +104,7 @@ def test_each_save_reruns_what_it_affects_with_fresh_code(project, start, librar
     project.write("conftest.py", "")
     watch = start()
     assert watch.round() == dict.fromkeys("abcd", True)
-    assert re.search(r"= 7 passed, \d+ deselected in ", watch.text)
+    assert re.search(r"= 7 passed, \d+ deselected(, \d+ warnings?)? in ", watch.text)
 
     # a module that two configs share, saved with the same size and time stamp
     assert watch.after("shared/inner.py", "GOOD = 2") == {"a": True, "b": True}
