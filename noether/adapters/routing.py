@@ -114,8 +114,19 @@ def _inferred_inputs(batch: Any, signature: ForwardSignature) -> list[str]:
     if not isinstance(batch, tuple | list):
         return []
     # A forward that needs the target too computes its own loss, unless it may want the items of the first part.
-    may_unpack = isinstance(batch[0], tuple | list | dict) and len(batch[0]) == len(keys)
+    may_unpack = isinstance(batch[0], tuple | list | dict) and len(batch[0]) == len(keys) and not _lists_samples(batch)
     return keys if len(signature.required) == len(keys) and not may_unpack else keys[:-1]
+
+
+def _lists_samples(batch: Sequence[Any]) -> bool:
+    """Whether the first part has an item for each sample, as a detector's images do, and not one for each input."""
+    first, targets = batch[0], batch[-1]
+    if isinstance(first, dict):
+        return False
+    if isinstance(targets, torch.Tensor):
+        are_stacked = all(tensor.shape[:1] == targets.shape[:1] for tensor in tree.tensors(first).values())
+        return targets.shape[:1] == (len(first),) and not are_stacked
+    return isinstance(targets, tuple | list) and len(targets) == len(first)
 
 
 def target_names(batch: Any, inputs: Sequence[str], declared: Sequence[str] | None) -> list[str]:
