@@ -1,7 +1,7 @@
 """A trainer made of a loss module or function, or of the loss that the model returns."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -21,6 +21,7 @@ class NoLossError(ConfigError):
 
 
 class PlainTrainerConfig(BaseTrainerConfig):
+    is_lightning: ClassVar[bool] = False
     loss: Any = None
     shrinks_to_fit: bool = False
     """Nobody chose `effective_batch_size`, so a smaller data set is one batch and no error."""

@@ -3,6 +3,7 @@
 import logging
 
 from noether.adapters.model import PlainModelConfig
+from noether.adapters.trainer import PlainTrainerConfig
 from noether.assembly.validation import Config
 from noether.core.schemas.optimizers import OptimizerConfig
 
@@ -11,10 +12,11 @@ logger = logging.getLogger("noether.run")
 
 def ready_to_train(config: Config) -> Config:
     """The config with an optimizer. Each assumption is logged."""
-    if getattr(config.trainer, "is_length_assumed", False):
+    model, trainer = config.model, config.trainer
+    if isinstance(trainer, PlainTrainerConfig) and trainer.is_length_assumed:
         logger.warning("the config states no run length, so it is one epoch; set trainer.max_epochs for more")
-    model, is_lightning = config.model, hasattr(config.trainer, "arguments")
-    if not isinstance(model, PlainModelConfig) or is_lightning or model.is_frozen or model.optimizer_config:
+    brings_optimizers = isinstance(trainer, PlainTrainerConfig) and trainer.is_lightning
+    if not isinstance(model, PlainModelConfig) or brings_optimizers or model.is_frozen or model.optimizer_config:
         return config
     logger.warning("the model has no optimizer_config, so it trains with AdamW at the rate 0.001")
     model = model.model_copy(update={"optimizer_config": OptimizerConfig(kind="torch.optim.AdamW", lr=1e-3)})

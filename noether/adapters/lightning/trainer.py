@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ _MODEL = ("model", "kind")
 
 
 class LightningTrainerConfig(PlainTrainerConfig):
+    is_lightning: ClassVar[bool] = True
     target: Any
     """Lightning's trainer, or the user's subclass."""
     arguments: dict[str, Any]
