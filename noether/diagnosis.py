@@ -3,6 +3,7 @@
 import linecache
 import os
 import site
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,11 @@ from noether.errors import KeyPath, Location, NoetherError, dotted
 
 _PACKAGES = Path(__file__).resolve().parent.parent
 _OURS = tuple(f"{_PACKAGES / name}{os.sep}" for name in ("noether", "pytest_noether"))
-_SITES = tuple(folder + os.sep for folder in (*site.getsitepackages(), site.getusersitepackages()))
+# Layered environments add another's packages to the path, through a .pth file or PYTHONPATH.
+_BORROWED_SITES = [folder for folder in sys.path if Path(folder).name in ("site-packages", "dist-packages")]
+_SITES = tuple(
+    {f"{Path(folder)}{os.sep}" for folder in (*site.getsitepackages(), site.getusersitepackages(), *_BORROWED_SITES)}
+)
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, *_SITES)
 _MACHINERY = tuple(
     folder + name + os.sep
