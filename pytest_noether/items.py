@@ -53,7 +53,8 @@ class ItemHooks:
             note = [f"This check ran {STAND_IN_NOTE}."] if verdict.stand_in else []
             return printable("\n".join([verdict.diagnosis.render(), *note, f"Rerun: {_rerun_command(item)}"]))
 
-        vars(item).update(reportinfo=lambda: (file.path, line, f"{file.path.name}::{test.id}"), repr_failure=failure)
+        # Without the space, -v would take the title for the end of the id, and print its ".yaml" as "::yaml".
+        vars(item).update(reportinfo=lambda: (file.path, line, f"{file.path.name}::{test.id} "), repr_failure=failure)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:

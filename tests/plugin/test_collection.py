@@ -155,6 +155,11 @@ def test_what_the_checks_saw_is_shown_on_request(project, flag):
     assert "float32[8, 1]" not in project.run("-k", "output_keys").text
 
 
+def test_verbose_output_shows_ids_that_can_be_run(project):
+    project.add()
+    assert f"{A}::model::output_keys PASSED" in project.run("-v", "-k", "output_keys").text
+
+
 def test_debuggers_open_in_the_users_frame(project):
     project.add("a", forward="secret = 6 * 7\nraise ValueError('stop')")
     project.add("b", data_init="other = 7 * 8\nbreakpoint()\npass")
