@@ -41,7 +41,8 @@ def check_config_exemptions(values: Mapping[str, Any], plan: Plan) -> None:
     for key in KEYS:
         reasons = values.get(key) or {}
         if not isinstance(reasons, dict):
-            raise ConfigError(f"{key} must map each check to a reason", at=(key,), hint="`stage::check: why`")
+            hint = "Write one line for each, as in `trainer::gradient_coverage: the head is trained later`."
+            raise ConfigError(f"{key} must map each check to a reason", at=(key,), hint=hint)
         for name, reason in reasons.items():
             if name not in known:
                 nearest = did_you_mean(name, [full for full in known if full.endswith(f"::{name}")] or known)

@@ -55,8 +55,11 @@ def check_arguments(recipe: "Recipe", ours: Collection[str], *, follow_wrapped: 
     try:
         (signature.bind_partial if recipe.partial else signature.bind)(*recipe.args, **recipe.kwargs)
     except TypeError as error:
-        shadowed = [name for name in ours if f"'{name}'" in str(error)]
-        hint = f"Pass {shadowed[0]!r} under `args:`." if shadowed else f"It takes {signature}."
+        hint = f"It takes {', '.join(signature.parameters) or 'no arguments'}."
+        if shadowed := [name for name in ours if f"'{name}'" in str(error)]:
+            hint = f"Pass {shadowed[0]!r} under `args:`."
+        elif "missing" in str(error) and len(recipe.at) > 1 and recipe.at[0] == "model":
+            hint += " If your code supplies the rest, add `_partial_: true`."
         raise ConfigError(f"cannot call {recipe.name}: {error}", at=recipe.at, hint=hint) from None
 
 

@@ -65,7 +65,8 @@ def _check_links(config: Config) -> None:
                 raise ConfigError(
                     f"the model needs batches, and data set {name!r} has no pipeline",
                     at=("datasets", name),
-                    hint="Add `pipeline: {kind: noether.data.pipeline.MultiStagePipeline}` to stack the samples.",
+                    hint="Add `pipeline: {kind: noether.data.pipeline.MultiStagePipeline}` to stack the samples, "
+                    "or name a collate function of your own if their sizes differ.",
                 )
     names = {*config.datasets, "train"}
     for position, callback in enumerate(getattr(config.trainer, "callbacks", None) or []):
@@ -85,7 +86,9 @@ def explain(invalid: ValidationError, values: Any, base: KeyPath = ()) -> Config
         cause.at = (*at, *(cause.at or ()))
         return cause
     if detail["type"] == "missing":
-        return ConfigError(f"{dotted(at) or 'the config'} needs the key {detail['loc'][-1]!r}", at=at)
+        missing = {repr(each["loc"][-1]) for where, each in located if where == path and each["type"] == "missing"}
+        keys = f"{'key' if len(missing) == 1 else 'keys'} {', '.join(sorted(missing))}"
+        return ConfigError(f"{dotted(at) or 'the config'} needs the {keys}", at=at)
     message = detail["msg"].removeprefix("Value error, ")
     if not isinstance(detail["input"], dict):
         message += f", not {detail['input']!r:.60}" if message.startswith("Input should") else ""

@@ -78,6 +78,18 @@ BROKEN = {
         "Dropout",
         "dropout probability",
     ),
+    "several keys": (
+        config(trainer="{kind: noether.training.trainers.WeightedLossTrainer}"),
+        "config::valid",
+        "trainer",
+        "needs the keys 'effective_batch_size', 'field_weights'",
+    ),
+    "not partial": (
+        config(model="{kind: plain.Net, activation: {_target_: torch.optim.SGD}}"),
+        "config::valid",
+        "model",
+        "add `_partial_: true`",
+    ),
     "package": (config(model="{kind: not_installed.Net}"), "config::valid", "model", "Install its package"),
     "not a data set": (config("{kind: plain.Net}"), "config::valid", "train:", "Net is not a data set"),
     "not a module": (config(model="{kind: plain.Rows}"), "config::valid", "model", "is not a torch.nn.Module"),

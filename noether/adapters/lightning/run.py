@@ -35,7 +35,7 @@ def fit(trainer: "LightningTrainer", module: Any) -> None:
             f"trainer.{', trainer.'.join(trainer.config.ignored)}: not used. The top-level keys accelerator, devices, "
             "output_path and tracker decide where a run happens and is logged.",
             NoetherWarning,
-            stacklevel=1,
+            stacklevel=3,  # Lightning restyles any warning from a path with its name in it
         )
     own = trainer.own_trainer(module, None, **_run_arguments(trainer, package))
     resumption = _resumption(trainer.options.resume_from, own)
@@ -66,6 +66,8 @@ def fit(trainer: "LightningTrainer", module: Any) -> None:
         )
     )
     with signals.installed() if trainer.options.handle_signals else contextlib.nullcontext():
+        # The run's folder is new and holds only our own files, so there are no earlier logs to lose.
+        warnings.filterwarnings("ignore", "Experiment logs directory .* exists and is not empty")
         try:
             own.fit(module, datamodule=trainer.data_for(module, trainer.options.num_workers or 0), **resumption)
             save()
