@@ -10,12 +10,13 @@ from torch import Tensor
 
 from noether import tree
 from noether.adapters.lightning.model import LightningModel
-from noether.adapters.lightning.rehearsal import NoLossError, Rehearsal
+from noether.adapters.lightning.rehearsal import NoLossError, Rehearsal, overridden
 from noether.adapters.model import own_module
 from noether.adapters.routing import ForwardSignature, input_names, pick
 from noether.adapters.trainer import PlainTrainer
 from noether.assembly.builder import Assembly, has_lazy_layers
 from noether.core.callbacks import CallbackBase
+from noether.core.models.base import ModelBase
 from noether.development.layers import ForwardTap, naming_the_layer
 from noether.diagnosis import blame
 from noether.errors import ConfigError
@@ -36,7 +37,7 @@ class Rig:
         self.device = device
         self._trainer: BaseTrainer | None = None
         self._trainer_error: Exception | None = None
-        self._needs_autograd = False
+        self._needs_autograd = self._has_optimizers = False
         try:
             with blame(TRAINER):
                 self._trainer = assembly.trainer(device, paths)
@@ -53,10 +54,28 @@ class Rig:
                 self.evaluate(example())
                 for module, mode in modes.items():
                     module.training = mode
-            self.model.initialize_weights()
+            self._initialize()
             if not self.is_lightning:  # Lightning leaves each module in the mode that it was given
                 self.model.train()
         self.initial_names = {name for name, _ in self.model.named_parameters()}
+
+    def _initialize(self) -> None:
+        """An `initialize` of the model's own may change it before or after the optimizers are built."""
+        model, build = self.model, self.model.initialize_optimizer
+        if type(model).initialize is ModelBase.initialize:
+            model.initialize_weights()
+            return
+
+        def try_to_build() -> None:
+            with contextlib.suppress(Exception):  # `optimizers` tries again, and reports it
+                build()
+                self._has_optimizers = True
+
+        with (
+            overridden(model, "initialize_optimizer", try_to_build),
+            overridden(model, "apply_initializers", lambda: model),
+        ):
+            model.initialize()
 
     @property
     def trainer(self) -> BaseTrainer:
@@ -163,8 +182,9 @@ class Rig:
         if self.is_lightning:
             module: Any = self.module
             return list(module.trainer.optimizers)
-        with blame(("model", "optimizer_config")):
-            self.model.initialize_optimizer()
+        if not self._has_optimizers:
+            with blame(("model", "optimizer_config")):
+                self.model.initialize_optimizer()
         return [wrapper.torch_optim for wrapper in self.model.optimizers()]
 
     def update(self, batch: Any, samples: int) -> dict[str, Tensor]:

@@ -6,7 +6,6 @@ from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab
 from pytest_noether.probes.optimizers import survey
 from pytest_noether.probes.rates import POINTS, Curve, Length, curves
-from pytest_noether.probes.short_run import late_run, straight_run
 from pytest_noether.registry import check
 
 _NEGLIGIBLE = 0.99e-3
@@ -89,7 +88,7 @@ def schedule(lab: Lab) -> str:
     if not whole:
         raise NotApplicable("the length of the run is unknown, or too great to step through")
     for curve in whole:
-        _require_usable(curve)
+        require_usable(curve)
     rates = whole[0].top
     lab.figure("rates", lambda: rates[:: max(1, len(rates) // POINTS)])
     return f"from {rates[0]:.3g} over {max(rates):.3g} to {rates[-1]:.3g}"
@@ -106,7 +105,7 @@ def _compare_with_stated_rate(curve: Curve) -> None:
     warn(f"{summary}. {hint}")
 
 
-def _require_usable(curve: Curve) -> None:
+def require_usable(curve: Curve) -> None:
     rates = curve.top
     peak = max(rates)
     for rate in (rate for groups in curve.rates for rate in groups):
@@ -121,27 +120,3 @@ def _require_usable(curve: Curve) -> None:
         )
     if len(rates) > 2 and max(rates[:-1]) < rates[-1]:
         warn("the rate is still rising when the run ends")
-
-
-@check("optimizer", when=lambda outline: outline.may_be_lightning)
-def scheduler_steps(lab: Lab) -> str:
-    """Under manual optimization, the module steps its schedulers, since Lightning does not.
-
-    Typical cause: a switch to manual optimization that kept the scheduler in `configure_optimizers` alone.
-    Cannot see: how often it should step. One that the module fetches and does not step in a short run only warns.
-    """
-    if not survey(lab).has_manual_schedulers:
-        return "no scheduler is left to the module"
-    try:
-        runs = [straight_run(lab)]
-        runs += [late_run(lab)] if runs[0].idle_schedulers else []
-    except Exception as error:
-        raise NotApplicable("a short run does not finish; the smoke run reports why") from error
-    idle = sorted(set.intersection(*(run.idle_schedulers for run in runs)))
-    if not idle:
-        return "the module steps them"
-    summary = f"{idle[0]} is never stepped, at the start of the run or at its end"
-    if any(run.fetches_schedulers for run in runs):
-        warn(f"{summary}, though the module fetches its schedulers")
-        return "it may step rarely"
-    raise Violation(summary, hint="Call self.lr_schedulers().step() after the optimizer's step or at an epoch's end.")

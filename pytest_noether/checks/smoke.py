@@ -29,6 +29,8 @@ _NEARBY = 0.5
 """Weights that came less than this part of their size were not thrown out by the rate."""
 _FLAT, _DRIFTING = 1e-4, 1e-2
 """Relative changes of the loss: too small to judge, and too large to come from anything but the loss's own state."""
+_DEAD = 1e-5
+"""Of the highest rate. No decay that is meant gets there within a dozen updates."""
 _MOST_GRAPHS = 0.75
 _SHORT_EPOCH = 4
 """Updates. The graphs of so few are no burden."""
@@ -72,6 +74,8 @@ def trains(lab: Lab) -> str:
         _require_stable_opening(lab, fault)
         return "the real run's first updates are stable"
     _require_movement(lab, run)
+    _require_lasting_rate(lab, run)
+    _warn_of_debugging_options(lab, run)
     if run.silent_callbacks:
         hint = "Look for an overridden hook that does not call super()."
         raise Violation(f"{run.silent_callbacks[0]} is never called", at=("trainer", "callbacks"), hint=hint)
@@ -104,6 +108,25 @@ def _require_movement(lab: Lab, run: Run) -> None:
         warn(f"no optimizer stepped in epochs of {run.assembly.updates_per_epoch} batches")
     else:
         raise Violation(f"{run.updates} updates leave every weight as it was{_assumption(run)}", at=_RATE)
+
+
+def _require_lasting_rate(lab: Lab, run: Run) -> None:
+    """Of a rate that the project's own code sets. The optimizer stage has judged the schedules."""
+    found, peak = smoke_survey(lab), max(run.rates, default=0)
+    is_long = found.length is None or found.length.updates >= run.updates >= UPDATES
+    if found.curves or not is_long or [each.is_library for each in found.optimizers] != [True]:
+        return
+    if (late := max(run.rates[len(run.rates) // 2 :], default=peak)) < _DEAD * peak:
+        summary = f"the rate falls from {peak:.3g} to {late:.3g} within {run.updates // 2} updates, and stays there"
+        raise Violation(summary, at=_RATE, hint="Look at the code that sets the groups' lr during the run.")
+
+
+def _warn_of_debugging_options(lab: Lab, run: Run) -> None:
+    arguments = getattr(lab.config.trainer, "arguments", {}) if run.assembly.is_lightning else {}
+    for key in filter(arguments.get, ("fast_dev_run", "overfit_batches")):
+        warn(f"trainer.{key} is an option for debugging, under which the run sees only a part of the data")
+    if type(limit := arguments.get("limit_train_batches")) is int and limit == 1:
+        warn("trainer.limit_train_batches: 1 means one batch in each epoch; all of them would be 1.0")
 
 
 @check("smoke")

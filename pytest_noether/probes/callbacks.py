@@ -13,16 +13,21 @@ import torch
 from noether.adapters.lightning.rehearsal import overridden
 from noether.core.callbacks import EarlyStopIteration, PeriodicCallback, PeriodicDataIteratorCallback
 from noether.core.utils.seeding import derive_seed, seeded
+from noether.development.layers import ForwardTap
 from noether.development.rig import Rig
 from noether.training.hooks import Hooks
 from pytest_noether.findings import NotApplicable
 from pytest_noether.lab import Lab
 from pytest_noether.outline import Subject
 from pytest_noether.probes.firing import move_to, period
+from pytest_noether.probes.state import fingerprint
+from pytest_noether.probes.values import numeric
 
 Groups = Sequence[Sequence[int]]
 Batches = Sequence[tuple[Any, int]]
 _TIMES = dict.fromkeys(("data_wait", "getitem", "collate", "forward", "backward", "update"), 0.01)
+STRENGTHS = (0.5, 1.0, 1.5, 2.0, 2.5, 3.0)
+"""Of the noise that makes other weights. A coarse metric needs several tries to move."""
 _ZERO_SCALE = 0.05
 """The size at which weights that are zero are shaken."""
 
@@ -146,6 +151,22 @@ class Driver(Caller):
         found.logged = {key: value for key, value in logged.items() if isinstance(value, float)}
         found.logs_more = len(logged) > len(found.logged)
         return found
+
+
+def watched_run(driver: Driver, batches: Batches) -> tuple[Evaluation, list[object]]:
+    """An evaluation, and fingerprints of what the model gave in it."""
+    with ForwardTap(driver.rig.model) as tap:
+        found = driver.run(batches)
+    return found, [fingerprint(output) for call in tap.calls[:1] for output in numeric(call.output).values()]
+
+
+def under_other_weights(
+    driver: Driver, batches: Batches, tries: int = len(STRENGTHS)
+) -> Iterator[tuple[Evaluation, list[object]]]:
+    for strength in STRENGTHS[: driver.lab.effort(tries, 1)]:
+        with driver.shaken(strength):
+            watched = watched_run(driver, batches)
+        yield watched
 
 
 def training_modules(model: torch.nn.Module) -> list[str]:

@@ -9,20 +9,24 @@ import torch
 from torch import Tensor
 
 from noether import tree
+from noether.core.callbacks import PeriodicDataIteratorCallback
 from noether.development.layers import ForwardTap
 from noether.development.rig import Rig
 from pytest_noether.lab import Lab, awaken
 from pytest_noether.outline import Subject
 from pytest_noether.probes import passes
-from pytest_noether.probes.callbacks import Caller, Driver, training_modules
+from pytest_noether.probes.callbacks import Batches, Caller, Driver, training_modules
 from pytest_noether.probes.losses import DISTANCES
 from pytest_noether.probes.ops import RESHAPES, Op, OpTrace
 from pytest_noether.probes.optimizers import release
-from pytest_noether.probes.state import attributes, differing, weights
+from pytest_noether.probes.state import attributes, differing, fingerprint, weights
+from pytest_noether.probes.values import numeric
 
 _CASTS = RESHAPES | {"detach", "int", "long", "type"}
 _POINTWISE = _CASTS | {"abs", "div", "mul", "pow", "sqrt", "square", "truediv"}
 _BLENDS = ("add", "copy", "lerp", "sub")
+_NOT_IN_TRAINING = {"before_training", "after_training", "process_data", "process_results"}
+"""The hooks that do not follow the updates."""
 
 
 @dataclass
@@ -143,14 +147,39 @@ def _wrong_axis(comparison: Op, prediction: Tensor, target: Tensor) -> str | Non
     return None
 
 
+def _own_attributes(caller: Caller) -> dict[str, Any]:
+    lent = caller.rig.trainer.callback_arguments(caller.rig.model).values()
+    return {key: value for key, value in vars(caller.callback).items() if all(value is not each for each in lent)}
+
+
+def stale_copy(driver: Driver, batches: Batches) -> str | None:
+    """An attribute that is run in place of the model, holds its first weights, and that no hook can update."""
+    kind, rig = type(driver.callback), driver.rig
+    hooks = {name for name in dir(PeriodicDataIteratorCallback) if not name.startswith("__")} - _NOT_IN_TRAINING
+    if any(getattr(kind, name) is not getattr(PeriodicDataIteratorCallback, name) for name in hooks & _methods(kind)):
+        return None  # an average may start late, or be updated rarely
+    first = {fingerprint(weight) for weight in numeric(rig.trainable).values()}
+    shared = [*rig.model.modules(), *vars(rig.trainer).values()]
+    for name, copy in _own_attributes(driver).items():
+        if isinstance(copy, torch.nn.Module) and all(copy is not each for each in shared):
+            with driver.shaken(1), ForwardTap(copy) as tap:
+                driver.run(batches)
+                held = {fingerprint(weight) for weight in numeric(dict(copy.named_parameters())).values()}
+            if tap.calls and held and held <= first:
+                return name
+    return None
+
+
+def _methods(kind: type) -> set[str]:
+    return {name for name in dir(kind) if callable(getattr(kind, name))}
+
+
 def views_of_weights(caller: Caller) -> dict[str, Tensor]:
     """The tensors of a callback that share their memory with a parameter, unless it holds real copies too."""
     places = {parameter.data_ptr(): parameter.shape for parameter in caller.rig.model.parameters() if parameter.numel()}
-    lent = caller.rig.trainer.callback_arguments(caller.rig.model).values()
-    own = {key: value for key, value in vars(caller.callback).items() if all(value is not each for each in lent)}
     held = {
         path: value
-        for key, each in own.items()
+        for key, each in _own_attributes(caller).items()
         for path, value in attributes(each, key)
         if isinstance(value, Tensor) and value.layout == torch.strided
     }

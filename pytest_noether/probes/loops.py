@@ -6,6 +6,7 @@ torch's schedulers cannot be compressed, so they stand still, and the rates that
 import contextlib
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,6 +66,8 @@ class Run:
 
     assembly: ShortAssembly
     updates: int = 0
+    batches: int = 0
+    """Of a Lightning run."""
     losses: list[float] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
@@ -76,6 +79,9 @@ class Run:
     """What stopped being finite."""
     silent_callbacks: list[str] = field(default_factory=list)
     idle_schedulers: set[str] = field(default_factory=set)
+    steps_by_hand: Counter[str] = field(default_factory=Counter)
+    """Of each scheduler. A step that is told its position does not count."""
+    steps_by_lightning: Counter[str] = field(default_factory=Counter)
     fetches_schedulers: bool = False
     leftovers: Leftovers = field(default_factory=Leftovers)
 
@@ -187,7 +193,7 @@ class _LightningHooks(contextlib.ExitStack):
 
     def __init__(self, course: Course, recorder: _Recorder) -> None:
         super().__init__()
-        self._course, self._recorder, self._batches = course, recorder, 0
+        self._course, self._recorder, self._is_lightning_stepping = course, recorder, False
 
     def by_name(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in vars(type(self)) if name.startswith(("on_", "setup"))}
@@ -222,20 +228,30 @@ class _LightningHooks(contextlib.ExitStack):
             return fetch()
 
         self.enter_context(overridden(module, "lr_schedulers", fetch_schedulers))
+        stepping = partial(self._step_for_lightning, module.lr_scheduler_step)
+        self.enter_context(overridden(module, "lr_scheduler_step", stepping))
         if course.pace != "compressed":
             length = course.survey.length or _LENGTH_IF_UNKNOWN
             late = {"current_epoch": length.epochs - 1, "global_step": length.updates - 1}
             facts = course.survey.lightning_lengths | (late if course.pace == "late" else {})
             self.enter_context(pretending(module, **facts | {"num_training_batches": own.num_training_batches}))
 
+    def _step_for_lightning(self, hook: Any, *args: Any, **kwargs: Any) -> None:
+        self._is_lightning_stepping = True
+        hook(*args, **kwargs)
+        self._is_lightning_stepping = False
+
     def _step_scheduler(self, name: str, step: Any, *args: Any, **kwargs: Any) -> None:
-        self._recorder.run.idle_schedulers.discard(name)
+        run = self._recorder.run
+        run.idle_schedulers.discard(name)
+        if not (args or kwargs):
+            (run.steps_by_lightning if self._is_lightning_stepping else run.steps_by_hand)[name] += 1
         if step is not None:
             step(*args, **kwargs)
 
     def on_train_batch_start(self, own: Any, *_: Any) -> None:
-        self._course.replay(own.optimizers, self._batches, own.accumulate_grad_batches)
-        self._batches += 1
+        self._course.replay(own.optimizers, self._recorder.run.batches, own.accumulate_grad_batches)
+        self._recorder.run.batches += 1
 
     def on_before_backward(self, own: Any, _: Any, loss: Tensor) -> None:
         value = float(loss.detach().sum()) * own.accumulate_grad_batches

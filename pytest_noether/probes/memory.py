@@ -11,9 +11,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook
 
 from noether import tree
-from noether.development.layers import ForwardTap
 from pytest_noether.probes.ops import OpTrace
 from pytest_noether.probes.state import attributes
 
@@ -64,7 +64,7 @@ class MemoryWatch(contextlib.ExitStack):
 
     def __init__(self, model: torch.nn.Module, steps_per_epoch: int) -> None:
         super().__init__()
-        self._tap = ForwardTap(model, self._mark)
+        self._model = model
         self._markers: list[weakref.ref[_Marker]] = []
         self._marker = _Marker()
         self._found = Leftovers(spans_epochs=steps_per_epoch <= _FEWEST_STEPS)
@@ -74,23 +74,22 @@ class MemoryWatch(contextlib.ExitStack):
         self._watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __enter__(self) -> Self:
-        self.enter_context(self._tap)
+        # Every layer, since a kept activation holds only the part of the graph that comes before it.
+        self.enter_context(register_module_forward_hook(lambda _layer, _inputs, output: self._mark(output)))
         return self
 
-    def _mark(self, _: int, output: Any) -> Any:
-        self._tap.calls.clear()
-        for tensor in tree.tensors(output).values():
+    def _mark(self, values: Any) -> None:
+        for tensor in tree.tensors(values).values():
             if tensor.grad_fn is not None:
                 metadata: Any = tensor.grad_fn.metadata
                 metadata["noether"] = self._marker
-        return output
 
     def _graphs(self) -> int:
-        self._tap.calls.clear()
         return sum(marker() is not None for marker in self._markers)
 
     def after_step(self) -> None:
         found = self._found
+        self._mark(tuple(self._model.buffers()))
         self._markers.append(weakref.ref(self._marker))
         self._marker = _Marker()
         found.steps, found.most_graphs = found.steps + 1, max(found.most_graphs, self._graphs())

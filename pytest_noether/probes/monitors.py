@@ -12,8 +12,12 @@ from noether.adapters.recipe import Recipe
 from noether.core.schemas.callbacks import MetricCallbackConfig
 from noether.core.utils.seeding import seeded
 from noether.development.rig import Rig
+from pytest_noether.findings import NotApplicable, Violation
+from pytest_noether.lab import Lab
 from pytest_noether.outline import Subject
 from pytest_noether.probes.callbacks import Batches, Driver
+from pytest_noether.probes.inspection import driver_for
+from pytest_noether.probes.rates import lightning_trainer
 
 _RATE, _UPDATES_PER_POINT, _POINTS = 1e-2, 4, 16
 _BETTER = 0.05
@@ -29,18 +33,22 @@ class Monitor:
     key: str
     direction: str
 
+    def reversed(self, evidence: str) -> Violation:
+        return Violation(
+            f"{self.who} takes the {self.direction} of {self.key!r} for the best, which is the worst",
+            found=[evidence],
+            hint=f"Set its direction to {'max' if self.direction == 'min' else 'min'}.",
+        )
+
 
 def monitors(rig: Rig, subject: Subject) -> list[Monitor]:
-    """The callback itself; for a validation step, Lightning's callbacks and schedulers."""
+    """The callback itself; for a validation step, Lightning's callbacks."""
     if subject.key is not None:
         config = rig.config.trainer.callbacks[subject.key]
         is_monitor = isinstance(config, MetricCallbackConfig)
         return [Monitor(subject.name, config.metric_key, str(config.direction))] if is_monitor else []
     module: Any = rig.module
-    found = [
-        (type(each.scheduler).__name__, each.monitor, getattr(each.scheduler, "mode", None))
-        for each in module.trainer.lr_scheduler_configs
-    ]
+    found: list[tuple[str, Any, Any]] = []
     for given in (rig.config.trainer.arguments.get("callbacks"), module.configure_callbacks()):
         for each in given if isinstance(given, list | tuple) else [given]:
             if isinstance(each, Recipe):  # not built, since it may start a logger or make folders
@@ -48,10 +56,32 @@ def monitors(rig: Rig, subject: Subject) -> list[Monitor]:
                 found.append((each.name, each.kwargs.get("monitor"), each.kwargs.get("mode", default)))
             else:
                 found.append((type(each).__name__, getattr(each, "monitor", None), getattr(each, "mode", None)))
+    return _complete(found)
+
+
+def plateau_schedules(rig: Rig) -> list[Monitor]:
+    configs = lightning_trainer(rig).lr_scheduler_configs if rig.is_lightning else ()
+    return _complete([(type(c.scheduler).__name__, c.monitor, getattr(c.scheduler, "mode", None)) for c in configs])
+
+
+def _complete(found: list[tuple[str, Any, Any]]) -> list[Monitor]:
     return [Monitor(who, key, mode) for who, key, mode in found if isinstance(key, str) and mode in ("min", "max")]
 
 
-def wrong_way(driver: Driver, monitor: Monitor, batches: Batches) -> str | None:
+def against_the_metric(lab: Lab, monitor: Monitor, source: Subject) -> str | None:
+    """Evidence that the monitor has the wrong direction. Not applicable unless `source` logs its metric."""
+    try:
+        driver = driver_for(lab, source)
+        batches = driver.batches(driver.groups(lab.effort(3, 1)))
+        if monitor.key in driver.run(batches).logged:
+            is_fit = not lab.is_heavy and (not driver.rig.is_lightning or driver.rig.module.automatic_optimization)
+            return _wrong_way(driver, monitor, batches) if is_fit else None
+    except Exception as error:
+        raise NotApplicable("the evaluation's own checks report that, or its batches have no loss") from error
+    raise NotApplicable(f"{source.name} does not log {monitor.key!r}")
+
+
+def _wrong_way(driver: Driver, monitor: Monitor, batches: Batches) -> str | None:
     """Fit the model to the very batches that are evaluated. Evidence, if the metric then steadily gets 'worse'."""
     rig, sign = driver.rig, 1 if monitor.direction == "min" else -1
     optimizer = torch.optim.Adam(rig.trainable.values(), _RATE)

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from noether.core.optimizer import Lion
 from noether.core.utils.seeding import seeded
 from noether.development.rig import Rig
+from noether.training.trainers.types import NonFiniteLoss
+from pytest_noether.findings import NotApplicable
 from pytest_noether.lab import Lab
 from pytest_noether.probes import rates
 from pytest_noether.probes.values import numeric
@@ -31,6 +33,7 @@ class Group:
     """How many of its tensors are not the model's."""
     peak: float
     weight_decay: float
+    epsilon: float
     maximizes: bool
 
 
@@ -60,7 +63,7 @@ class Survey:
         self.is_manual = rig.is_lightning and not rig.module.automatic_optimization
         own = rates.lightning_trainer(rig) if rig.is_lightning else None
         self.lightning_lengths = {name: getattr(own, name) for name in _LIGHTNING_LENGTHS if own}
-        self.has_manual_schedulers = bool(own and self.is_manual and own.lr_scheduler_configs)
+        self.has_lightning_schedulers = bool(own and own.lr_scheduler_configs)
 
     @property
     def maximizes(self) -> bool:
@@ -80,9 +83,8 @@ def _summary(rig: Rig, optimizer: Optimizer, peaks: list[float]) -> Summary:
     groups = []
     for group, peak in zip(optimizer.param_groups, peaks, strict=True):
         own = [names[parameter] for parameter in group["params"] if parameter in names]
-        decay = group.get("weight_decay")
-        decay = decay if isinstance(decay, int | float) else 0.0
-        groups.append(Group(own, len(group["params"]) - len(own), peak, decay, bool(group.get("maximize"))))
+        decay, eps = (x if isinstance(x, int | float) else 0.0 for x in map(group.get, ("weight_decay", "eps")))
+        groups.append(Group(own, len(group["params"]) - len(own), peak, decay, eps, bool(group.get("maximize"))))
     is_library = type(optimizer).__module__.startswith("torch.optim") or type(optimizer) is Lion
     return Summary(type(optimizer).__name__, is_library, groups)
 
@@ -152,3 +154,19 @@ def at_step(rig: Rig, number: int) -> Iterator[None]:
     with seeded(number), pretending(rig.module, **facts) if rig.is_lightning else contextlib.nullcontext():
         yield
     rig.trainer.update_counter.advance()
+
+
+def make_updates(lab: Lab, rig: Rig, numbers: Iterable[int]) -> None:
+    try:
+        for number in numbers:
+            with at_step(rig, number):
+                rig.update(lab.batch(number=number), lab.batch_size)
+    except NonFiniteLoss:
+        raise NotApplicable("the loss stops being finite at the peak rate; the smoke run judges that") from None
+
+
+def steps_taken(lab: Lab, rig: Rig, numbers: Iterable[int]) -> dict[str, Tensor]:
+    """How these updates change an excerpt of each parameter."""
+    before = excerpts(rig.trainable)
+    make_updates(lab, rig, numbers)
+    return {name: after - before[name] for name, after in excerpts(rig.trainable).items() if name in before}

@@ -486,7 +486,6 @@ def stopping(**settings):
         ("watcher", watching("BestCheckpointCallback", "accuracy", "min", Accuracy), "Set its direction to max"),
         ("watcher", watching("BestCheckpointCallback", "mae", "min", every=5), "every 8 updates, but logged every 40"),
         ("validation_step", stopping(), "EarlyStopping takes the min of 'score'"),
-        ("validation_step", lit(PlateauOnAScore), "ReduceLROnPlateau takes the min of 'score'"),
     ],
 )
 def test_faulty_monitors(subject, config, evidence):
@@ -503,6 +502,11 @@ def test_faulty_monitors(subject, config, evidence):
 )
 def test_correct_monitors(subject, config):
     assert passes(f"callback::monitored_metric[{subject}]", config) == []
+
+
+def test_a_plateau_schedule_in_the_wrong_direction():
+    assert "ReduceLROnPlateau takes the min of 'score'" in fails("optimizer::plateau_direction", lit(PlateauOnAScore))
+    assert passes("callback::monitored_metric[validation_step]", lit(PlateauOnAScore)) == []
 
 
 class ToNumpy(Error):
