@@ -81,7 +81,7 @@ def starts_afresh(lab: Lab, subject: Subject) -> None:
     Typical cause: a running sum, a list or a metric object that is never reset.
     Cannot see: state that weighs the evaluations unequally, since a moving average does that on purpose.
     """
-    for strength in STRENGTHS[1 : 1 + lab.effort(len(STRENGTHS), 1)]:
+    for strength in STRENGTHS[1::2][: lab.effort(3, 1)]:
         if not _compare_orders(lab, subject, strength):
             return
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from noether import tree
 from noether.core.callbacks import PeriodicDataIteratorCallback
+from noether.core.utils.seeding import seeded
 from noether.development.layers import ForwardTap
 from noether.development.rig import Rig
 from pytest_noether.lab import Lab, awaken
@@ -49,7 +50,8 @@ class Inspection:
 
 def driver_for(lab: Lab, subject: Subject) -> Driver:
     release(lab)
-    return Driver(lab, subject, awaken(lab.rig()))
+    with seeded(lab.seed):  # two drivers have the same weights
+        return Driver(lab, subject, awaken(lab.rig()))
 
 
 def inspection(lab: Lab, subject: Subject) -> Inspection:

@@ -289,3 +289,18 @@ def test_a_metric_that_divides_by_the_padded_length():
     test, config = "callback::padded_length[validation_step]", {"datamodule": {"kind": Ragged}, "trainer": {}}
     assert "'mae' counts the padding" in fails(test, {**config, "model": {"kind": PaddedLength}})
     assert passes(test, {**config, "model": {"kind": RealLength}}) == []
+
+
+class Pooling(Error):
+    def prepare(self):
+        self.seen = []
+
+    def process_results(self, results, **_):
+        self.seen.append(results["mae"])
+        self.writer.add_scalar("mae", torch.cat(self.seen).mean())
+
+
+def test_pooled_evaluations_of_a_model_with_weights_that_start_at_zero():
+    test, model = "callback::starts_afresh[it]", {"norm": True}
+    assert "still counts the previous" in fails(test, plain(model=model, callbacks=[evaluating(Pooling)]))
+    assert passes(test, plain(model=model, callbacks=[evaluating(Error)])) == []
