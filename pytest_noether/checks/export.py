@@ -44,7 +44,13 @@ def _exported(module: Any, call: Call) -> Any:
 
 def _compiled(module: Any, _: Call) -> Any:
     torch.compiler.reset()  # after too many compilations of one function, torch would quietly run it eagerly
-    return torch.compiler.set_stance("default")(torch.compile(module).__call__)  # other checks run eagerly
+    compiled = torch.compile(module)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.compiler.set_stance("default"):  # checks run eagerly otherwise
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 _CONVERSIONS: dict[str, Callable[[Any, Call], Any]] = {

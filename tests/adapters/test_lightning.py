@@ -100,7 +100,7 @@ def test_a_correct_gan_is_green(project):
 BROKEN = {
     "part not optimised": (config("{kind: lit.Small, fault: head}"), "optimizer::covers", "model", "body.0.weight"),
     "no zero_grad": (config("{kind: lit.Gan, clears: false}"), "optimizer::clears_gradients", "model", "zero_grad()"),
-    "no return": (config("{kind: lit.Forgetful}"), "model::output_keys", "model", "Return the loss."),
+    "no return": (config("{kind: lit.Forgetful}"), "trainer::finite_loss", "model", "Return the loss."),
     "argument": (config(trainer="{max_epoch: 3}"), "config::valid", "trainer", "Did you mean 'max_epochs'?"),
     "precision": (config(trainer="{precision: half}"), "model::output_keys", "trainer", "bf16-mixed"),
     "loss": (config(trainer="{loss: torch.nn.MSELoss}"), "config::valid", "trainer", "brings its own loss"),
