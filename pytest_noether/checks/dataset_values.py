@@ -13,7 +13,8 @@ from pytest_noether.findings import NotApplicable, Violation, warn
 from pytest_noether.lab import Lab
 from pytest_noether.outline import Subject, each_dataset, held_back_only, training_only
 from pytest_noether.probes import standardising
-from pytest_noether.probes.passes import borrowing_the_model, loss_value
+from pytest_noether.probes.ops import RESHAPES, names
+from pytest_noether.probes.passes import borrowing_the_model, loss_value, training_step
 from pytest_noether.probes.pool import Pool
 from pytest_noether.probes.statistics import pooled
 from pytest_noether.probes.values import as_array
@@ -29,6 +30,10 @@ _SHORTEST_SIDE, _SMOOTHER = 8, 0.7
 _MOST_CHANNELS, _COMPARED_SAMPLES = 64, 128
 _SAME_LEVEL, _SAME_SPREAD = 0.75, 1.6
 """In deviations, and as a ratio of them."""
+_MOST_LEVELS = 12
+_LARGE, _FLAT, _NEARLY_ALL = 100.0, 9.0, 0.9
+"""A typical magnitude of raw units; where tanh and sigmoid have no slope left; the share of values beyond that."""
+_WEIGHTED = names("linear conv1d conv2d conv3d")
 
 
 def _fill_value(values: Tensor) -> float | None:
@@ -101,6 +106,39 @@ def standardised(lab: Lab, subject: Subject) -> str:
     return f"scaled: {', '.join(found) or 'nothing'}"
 
 
+@check(
+    "dataset",
+    per=training_only(each_dataset),
+    after=["normalizer::applied", "dataset::standardised", "dataset::fill_values", "dataset::same_scale"],
+    real_data=True,
+)
+def input_scale(lab: Lab, subject: Subject) -> None:
+    """Inputs in raw units do not drive a layer's tanh or sigmoid flat. A model that scales them itself is fine.
+
+    Typical cause: 16-bit sound that is cast to float without dividing by 32768.
+    Cannot see: large inputs before an activation that has no upper bound, or inside a recurrent layer.
+    """
+    columns = lab.pool(subject.dataset).columns
+    sizes = {name: float(pooled(column[:_PICTURES]).double().abs().mean()) for name, column in columns.items()}
+    large = {name for name, size in sizes.items() if size > _LARGE and columns[name][0].is_floating_point()}
+    if not large:
+        return
+    with borrowing_the_model(lab, "trainer"):
+        step = training_step(lab)
+    for op in (op for op in step.ops if op.name in ("tanh", "sigmoid") and op.layer is not None):
+        given = op.argument(0, "input")
+        layer = op.maker(given, through=RESHAPES)
+        if layer is None or layer.name not in _WEIGHTED or not given.requires_grad:
+            continue
+        raw = sorted(large & op.sources) if layer.operands[0].abs().mean() > _LARGE else []
+        if raw and (flat := float((given.abs() > _FLAT).float().mean())) > _NEARLY_ALL:
+            raise Violation(
+                f"{raw[0]!r} reaches the model with values of about {sizes[raw[0]]:.3g}, which saturate it",
+                found=[f"{flat:.0%} of the values at {op} lie where it is flat"],
+                hint="Hardly any gradient passes there. Scale the input to about 1.",
+            )
+
+
 def _is_interleaved(pictures: Sequence[Tensor]) -> bool:
     """Whether the memory is far smoother from row to row when it is read with the channels last."""
     channels, _, width = pictures[0].shape
@@ -153,12 +191,27 @@ def _exchanged(train: NDArray[Any], held: NDArray[Any]) -> dict[int, int]:
     return found if sorted(found.values()) == strays else {}
 
 
+def _exchanged_kinds(train: NDArray[Any], held: NDArray[Any]) -> dict[int, int]:
+    """The measured channels that hold the levels of a category when held back, while a category turns measured."""
+    ours, theirs = ([set(channel.tolist()) for channel in rows.T] for rows in (train, held))
+    many = max(_MOST_LEVELS, min(len(train), len(held)) / 2)
+    categories = [at for at, levels in enumerate(ours) if 1 < len(levels) <= _MOST_LEVELS]
+    if not any(len(theirs[at]) > many for at in categories):
+        return {}
+    found = {}
+    for at in (at for at, levels in enumerate(theirs) if 1 < len(levels) <= _MOST_LEVELS and len(ours[at]) > many):
+        shares = {other: np.isin(held[:, at], train[:, other]).mean() for other in categories}
+        if fitting := [other for other, share in shares.items() if share > _NEARLY_ALL]:
+            found[at] = min(fitting, key=lambda other: len(ours[other] ^ theirs[at]))
+    return found
+
+
 @check("dataset", per=held_back_only(each_dataset), after=["dataset::finite"], real_data=True)
 def same_channels(lab: Lab, subject: Subject) -> None:
     """Columns and colour channels are in the same order in evaluation as in training.
 
     Typical cause: each split takes the columns in the order of its own file; one is read as BGR and one as RGB.
-    Cannot see: an exchange of channels whose values overlap.
+    Cannot see: an exchange of channels whose values overlap, unless only one of them is a category.
     """
     train, held = lab.pool(), lab.pool(subject.dataset)
     for name in sorted(train.columns.keys() & held.columns.keys()):
@@ -167,7 +220,7 @@ def same_channels(lab: Lab, subject: Subject) -> None:
             ours is not None
             and theirs is not None
             and ours.shape[1] == theirs.shape[1]
-            and (moved := _exchanged(ours, theirs))
+            and (moved := _exchanged(ours, theirs) or _exchanged_kinds(ours, theirs))
         ):
             raise Violation(
                 f"the channels of {name!r} are in another order in {held.name} than in training",

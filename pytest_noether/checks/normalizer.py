@@ -24,7 +24,7 @@ from pytest_noether.probes.statistics import (
     Standardised,
     histogram,
 )
-from pytest_noether.probes.values import as_array, as_tensor, brief, gap, numeric, tolerance
+from pytest_noether.probes.values import as_array, as_tensor, brief, gap, numeric, tolerance, variety
 from pytest_noether.registry import check
 
 _MISFIT = "The configured statistics do not fit this data."
@@ -36,6 +36,7 @@ _FINE, _PLAINLY_OFF = 1e-5, 2e-2
 """Beside a large offset, a raw error as small as the first can be as large as the second once normalised."""
 _SAME_STATISTICS = 5e-3
 """Lets two splits round the same statistics differently."""
+_OFF_CENTRE, _FEWEST_CLIPPED = 0.25, 16
 
 
 def _record(lab: Lab, subject: Subject) -> ChainRecord:
@@ -56,6 +57,13 @@ def _standardised(lab: Lab, subject: Subject) -> list[Standardised]:
 def _through(function: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
     with seeded(0):
         return [function(tree.clone(value)) for value in values]
+
+
+def _restored(invert: Callable[[Any], Any], values: list[Any]) -> list[Any]:
+    try:
+        return _through(invert, values)
+    except NotImplementedError:
+        raise NotApplicable("the normalizer has no inverse") from None
 
 
 def _flat(values: Iterable[Any]) -> Tensor:
@@ -185,10 +193,7 @@ def inverse(lab: Lab, subject: Subject) -> None:
         raise NotApplicable("the normalizer did not run on the samples read")
     normals = _through(chain, inputs)
     _require_same_channels(as_tensor(inputs[0]), as_tensor(normals[0]))
-    try:
-        restored = _through(lambda value: chain.inverse(chain(value)), inputs)
-    except NotImplementedError:
-        raise NotApplicable("the normalizer has no inverse") from None
+    restored = _restored(lambda value: chain.inverse(chain(value)), inputs)
     raw, normal, back = _flat(inputs), _flat(normals), _flat(restored)
     limit = max(_ROUND_TRIP, tolerance(raw.dtype), tolerance(normal.dtype))
     if (raw_gap := gap(raw, back)) <= _FINE:
@@ -199,6 +204,59 @@ def inverse(lab: Lab, subject: Subject) -> None:
             f"denormalising {subject.key!r} does not give the raw values back",
             found=[f"raw        {brief(raw)}", f"round trip {brief(back)}"],
             hint="Predictions in physical units will be wrong. Undo the steps in the opposite order.",
+        )
+
+
+@check("normalizer", per=training_only(each_normalizer), after=["normalizer::inverse"], real_data=True)
+def stateless(lab: Lab, subject: Subject) -> None:
+    """What `denormalize` gives does not depend on the sample that was normalised last.
+
+    Typical cause: a scaler that is fitted again on every call, and keeps those statistics for its inverse.
+    Cannot see: running statistics that have settled, and samples so large that only one is kept.
+    """
+    chain, inputs = _record(lab, subject).chain, _record(lab, subject).inputs
+    normal = _through(chain, inputs[:1])
+    at_once = _flat(_restored(chain.inverse, normal))
+    for other in inputs[1:4]:
+        _through(chain, [other])
+        later = _flat(_restored(chain.inverse, normal))
+        if gap(_flat(inputs[:1]), at_once) <= _ROUND_TRIP and gap(at_once, later) > _PLAINLY_OFF:
+            raise Violation(
+                f"denormalising {subject.key!r} gives other values once another sample has been normalised",
+                found=[f"at once {brief(at_once)}", f"later   {brief(later)}"],
+                hint="Predictions are denormalised long after their sample was read. Fit the statistics once.",
+            )
+
+
+@check("normalizer", per=training_only(each_normalizer), after=["normalizer::stateless"], real_data=True)
+def clipping(lab: Lab, subject: Subject) -> None:
+    """A normalizer does not clip away the very value on which it centres the data.
+
+    Typical cause: a limit that is meant in deviations is applied to the raw values.
+    Cannot see: limits that keep the centre, as a window on a scan does, however much they cut.
+    """
+    chain, inputs = _record(lab, subject).chain, _record(lab, subject).inputs
+    normals = _through(chain, inputs)
+    if not normals or not all(isinstance(each, Tensor) and each.is_floating_point() for each in normals):
+        return
+    try:
+        centres = _through(chain.inverse, map(torch.zeros_like, normals))
+        limit = _flat(_through(chain, centres))
+    except Exception:  # it has no inverse, or zero lies outside what it ever gives
+        return
+    raw, normal, centre = _flat(inputs), _flat(normals), _flat(centres)
+    if not raw.shape == normal.shape == centre.shape == limit.shape:
+        return
+    moved = limit.abs() > _OFF_CENTRE
+    clipped = moved & (normal == limit)
+    if variety(raw[clipped]) < _FEWEST_CLIPPED:
+        return
+    share, above = float(clipped.sum() / moved.sum()), float((raw > centre)[moved].float().mean())
+    if share > 0.5 and abs(above - 0.5) < _OFF_CENTRE:
+        raise Violation(
+            f"the normalizer clips {share:.0%} of the values in some channels of {subject.key!r} to one constant",
+            found=[f"it centres on {brief(centre[moved][0])}, but turns that into {brief(limit[moved][0])}, not 0"],
+            hint="Clip after standardising, or give the limits in raw units.",
         )
 
 

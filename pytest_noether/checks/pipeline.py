@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,7 +24,14 @@ from pytest_noether.probes.refusals import RefusedSize
 from pytest_noether.probes.roles import roles_of
 from pytest_noether.probes.scales import require_same_scale
 from pytest_noether.probes.search import Positions, smallest_batch
-from pytest_noether.probes.statistics import FAILING_FACTOR, FAILING_MEAN, Standardised, channel_rows, statistic_shape
+from pytest_noether.probes.statistics import (
+    FAILING_FACTOR,
+    FAILING_MEAN,
+    Standardised,
+    channel_rows,
+    pooled,
+    statistic_shape,
+)
 from pytest_noether.probes.values import Fields, brief, changed, close, numeric, variety
 from pytest_noether.registry import check
 
@@ -33,6 +41,8 @@ _SWEEP = 32
 _WATCHED = 4
 _FEWEST_VALUES = 16
 """Fewer may all be the same by chance."""
+_COARSE = 0.05
+"""Fractions below this share of the deviation are no loss."""
 _WANTED = (("model", "forward_properties"), ("trainer", "forward_properties"), ("trainer", "target_properties"))
 
 
@@ -205,6 +215,43 @@ def keeps_variety(lab: Lab, subject: Subject) -> None:
     for name in (name for name in batches[0] if all(name in batch for batch in batches)):
         _require_kept_values(lab, pool, name, [batch[name] for batch in batches])
         _require_hidden_labels(name, batches)
+
+
+def _is_truncated(given: Tensor, made: Tensor | None) -> bool:
+    if made is None or not made.is_floating_point() or made.numel() != given.numel():
+        return False
+    return torch.equal(made.flatten().double(), given.flatten().trunc().double())
+
+
+@check("pipeline", per=training_only(each_pipeline), real_data=True)
+def keeps_fractions(lab: Lab, subject: Subject) -> None:
+    """Measurements do not pass through an integer tensor on their way into a batch of floats.
+
+    Typical cause: samples are copied into `torch.full(shape, 0)`, which holds integers.
+    Cannot see: fields that are renamed or scaled. Rounding, flooring and integer batches are taken as meant.
+    """
+    pool = lab.pool(subject.dataset)
+    alone = cache(lambda position: numeric(lab.batch_of(pool.name, [position])))
+    for name, column in pool.columns.items():
+        # A sample of whole numbers shows nothing.
+        some = column[:_STATISTICS_SAMPLES] if column[0].is_floating_point() else []
+        telling = (at for at, value in enumerate(some) if (value.double().frac().abs() > 0).any())
+        if (position := next(telling, None)) is None:
+            continue
+        given, leaf, batch = column[position], pool.leaves[position][name], alone(position)
+        if isinstance(leaf, list) or not _is_truncated(given, batch.get(name)):
+            continue
+        values = pooled(some)
+        if variety(values.frac()) < _FEWEST_VALUES or values.frac().std() < _COARSE * values.std():
+            continue
+        # Only below zero does a cast differ from a floor.
+        mirrored = lab.collate(pool.name, [tree.replace(pool.samples[position], {name: -leaf})])
+        if _is_truncated(-given, numeric(mirrored).get(name)):
+            raise Violation(
+                f"collating cuts the fractions off {name!r}",
+                found=[f"the data set gives {brief(given)}", f"the batch holds   {brief(batch[name])}"],
+                hint="Give the tensor that the samples are copied into their dtype, as `new_full` does.",
+            )
 
 
 @check("pipeline", per=each_pipeline, real_data=True)
