@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -107,6 +108,18 @@ def _text_of(error: BaseException) -> str:
         return ""
 
 
+def _hint_for(summary: str) -> str | None:
+    """For an error of torch that does not name its cause."""
+    if not (match := re.match(r"IndexError: Target (-?\d+) is out of bounds", summary)):
+        return None
+    if (label := int(match[1])) < 0:
+        return f"Labels count from 0. If {label} stands for no label, give the loss ignore_index={label}."
+    return (
+        f"The label {label} needs at least {label + 1} classes on axis 1 of the scores. Widen the last layer, "
+        "count the labels from 0, or make it the loss's ignore_index."
+    )
+
+
 def diagnose(error: BaseException, document: Document | None = None, at: KeyPath = ()) -> Diagnosis:
     """Describe an exception. `at` is the key to blame if the exception names none."""
     at = getattr(error, "noether_at", at)
@@ -118,7 +131,7 @@ def diagnose(error: BaseException, document: Document | None = None, at: KeyPath
     else:
         first, *details = _text_of(error).strip().splitlines() or [""]
         summary = f"{type(error).__name__}: {first}".removesuffix(": ")
-        location, hint, frames = None, getattr(error, "noether_hint", None), _frames(error)
+        location, hint, frames = None, getattr(error, "noether_hint", _hint_for(summary)), _frames(error)
     if location is None and document is not None:
         location = document.locate(at)
     return Diagnosis(summary, [*details, *notes], frames, location, at, hint)

@@ -94,3 +94,10 @@ def set_lightning_step(trainer: Any, step: int) -> None:
     loop = trainer.fit_loop.epoch_loop
     loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
     loop.manual_optimization.optim_step_progress.total.completed = step
+
+
+def hook_counts(model: Any) -> dict[str, int]:
+    """How many hooks each layer and each parameter of a module has."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    parts = [*model.named_modules(), *model.named_parameters()]
+    return {name: sum(len(getattr(part, kind, None) or ()) for kind in kinds) for name, part in parts}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from noether.development.rig import MODEL
 from pytest_noether.findings import Violation, warn
 from pytest_noether.lab import Lab
 from pytest_noether.probes import losses, passes
@@ -55,6 +56,14 @@ def _applied_twice(step: passes.Step) -> Iterator[tuple[Op, str]]:
             yield op, f"{op.name} is given the result of a relu, so no probability is below one half"
 
 
+def _dropouts_on_scores(step: passes.Step) -> Iterator[tuple[Op, Op]]:
+    for op, _, _ in _scores(step, losses.CLASSIFICATIONS | {"binary_cross_entropy_with_logits"}):
+        last = op.maker(op.argument(0, "input"), through=RESHAPES | {"log_softmax", "relu"})
+        is_dropout = last is not None and last.name.startswith("dropout")
+        if last and is_dropout and last.argument(1, "p") and last.argument(2, "training", "train"):
+            yield op, last
+
+
 def _has_labels_for_scores(op: Op) -> bool:
     if op.name not in losses.BINARY | {"cross_entropy"}:
         return False
@@ -66,12 +75,16 @@ def _has_labels_for_scores(op: Op) -> bool:
 def activations(lab: Lab) -> None:
     """No softmax or sigmoid is applied twice, and each loss gets the scores or log-probabilities that it expects.
 
-    Typical cause: a model that ends in a softmax, with `cross_entropy`; raw scores into `nll_loss` or `ctc_loss`.
+    Typical cause: a model that ends in a softmax, with `cross_entropy`; raw scores into `nll_loss` or `ctc_loss`; a
+    dropout after the last layer.
     Cannot see: an activation that is written out with `exp`.
     """
     step = passes.training_step(lab)
     for op, summary in _applied_twice(step):
         raise Violation(summary, found=[f"in {op}"], at=step.rig.loss_key, hint="Give it the raw scores.")
+    for op, dropout in _dropouts_on_scores(step):
+        summary = f"the scores pass a dropout before {op.name}, which erases them at random"
+        raise Violation(summary, found=[f"{dropout}"], at=MODEL, hint="Put the dropout before the last layer.")
     for op in filter(_has_labels_for_scores, step.ops):
         summary = f"{op.name} is given the labels as its input, and the output as its target"
         raise Violation(summary, found=[f"in {op}"], at=step.rig.loss_key, hint="Swap the two.")

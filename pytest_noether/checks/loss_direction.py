@@ -16,6 +16,7 @@ from pytest_noether.findings import NotApplicable, Violation
 from pytest_noether.lab import Lab
 from pytest_noether.probes import losses, passes
 from pytest_noether.probes.ops import RESHAPES, Op, names
+from pytest_noether.probes.optimizers import survey
 from pytest_noether.probes.padding import is_binary
 from pytest_noether.probes.values import identical
 from pytest_noether.registry import check
@@ -161,6 +162,16 @@ def _direction(step: passes.Step) -> int:
     return -all(slope is not None and slope.ndim == 0 and slope < 0 for slope in slopes)
 
 
+def _require_minimising(lab: Lab) -> None:
+    """Asked only before a failure, since it builds another model."""
+    try:
+        groups = survey(lab).groups
+    except Exception:  # there is no optimizer, or its own checks report it
+        return
+    if any(group.maximizes for group in groups):
+        raise NotApplicable("an optimizer maximises, so the objective may be a reward")
+
+
 @check("trainer", gate=True)
 def prefers_truth(lab: Lab) -> str:
     """The right answer does not get the worst loss, neither in all nor in one term that works against the others.
@@ -174,6 +185,7 @@ def prefers_truth(lab: Lab) -> str:
     if step.rig.is_lightning and losses.is_adversarial(step):
         raise NotApplicable("several optimizers may pull against each other")
     if direction < 0:
+        _require_minimising(lab)
         raise Violation(
             f"training maximises {_torch_losses(step)[0]}", at=step.rig.loss_key, hint="Its sign is flipped."
         )
@@ -181,10 +193,12 @@ def prefers_truth(lab: Lab) -> str:
     if not rankings:
         raise NotApplicable("no output of the model stands for a target")
     if all(ranking.is_backwards(0) for ranking in rankings) and not losses.is_adversarial(step):
+        _require_minimising(lab)
         raise _backwards(step, rankings[0], 0)
     for ranking in rankings:
         terms = range(1, len(ranking.columns))
         if any(map(ranking.is_forwards, terms)) and (column := next(filter(ranking.is_backwards, terms), 0)):
+            _require_minimising(lab)
             raise _backwards(step, ranking, column)
     return f"{rankings[0].columns[0][0]:.4g} for the right answer"
 

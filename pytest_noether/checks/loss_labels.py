@@ -116,7 +116,7 @@ def _correlations(offered: Tensor, wanted: Tensor) -> Tensor:
     return (goals @ rows.T / torch.outer(goals.norm(dim=1), rows.norm(dim=1))).nan_to_num(0, 0, 0).abs()
 
 
-def _many(lab: Lab, dataset: str, most: int) -> dict[str, Tensor]:
+def many_samples(lab: Lab, dataset: str, most: int) -> dict[str, Tensor]:
     """The fields of a batch of many samples, if they are small and can share one."""
     with contextlib.suppress(Exception):  # a held-out set that cannot be read is reported by its own checks
         if lab.pool().largest < _SMALL_SAMPLE and (pool := lab.pool(dataset)).largest < _SMALL_SAMPLE:
@@ -129,7 +129,7 @@ def _others_predict_it(lab: Lab, dataset: str, source: str, name: str) -> bool:
 
     Then the task was to predict it from those. Where a made-up target is a scaled input, the others say nothing.
     """
-    fields = _many(lab, dataset, MAX_SAMPLES)
+    fields = many_samples(lab, dataset, MAX_SAMPLES)
     if source not in fields or name not in fields or len(fields[source]) != len(fields[name]):
         return False
     offered, wanted = (fields[key].reshape(len(fields[key]), -1).T.double().nan_to_num() for key in (source, name))
@@ -138,6 +138,18 @@ def _others_predict_it(lab: Lab, dataset: str, source: str, name: str) -> bool:
     is_related = _correlations(offered, wanted)[0] > _BEYOND_CHANCE / offered.shape[1] ** 0.5
     is_rough = offered[:, wanted[0].argsort()].diff().square().mean(1) > _SMOOTH * offered.var(1)
     return bool((is_related & is_rough).any())
+
+
+def shows_in_the_inputs(lab: Lab, name: str, label: int) -> bool:
+    """Whether an entry of an input tells, beyond chance, which samples have this label."""
+    fields = many_samples(lab, lab.training_set, MAX_SAMPLES)
+    if name not in fields:
+        return False
+    has_it = (fields[name] == label).reshape(1, -1).double()
+    count = has_it.shape[1]
+    inputs = [fields[source] for source in passes.input_fields(lab) if source in fields and source != name]
+    tables = [given.reshape(count, -1).T.double().nan_to_num() for given in inputs if given.shape[:1] == (count,)]
+    return any((_correlations(table, has_it) > _BEYOND_CHANCE / count**0.5).any() for table in tables)
 
 
 def _find_copy(lab: Lab, dataset: str, source: str, name: str, given: Tensor, target: Tensor) -> str | None:
@@ -181,7 +193,7 @@ def target_leak(lab: Lab) -> None:
     doubts: dict[tuple[str, str], str] = {}
     # Augmentation may blur a copy that a held-out set shows.
     for dataset in dict.fromkeys([lab.training_set, *lab.config.datasets]) if pairs else ():
-        fields = _many(lab, dataset, _MANY_SAMPLES)
+        fields = many_samples(lab, dataset, _MANY_SAMPLES)
         for source, name in pairs:
             given, target = fields.get(source), fields.get(name)
             if given is None or target is None or given.ndim < 2 or not given.is_floating_point():

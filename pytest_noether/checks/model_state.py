@@ -6,6 +6,7 @@ import torch
 
 from noether import tree
 from noether.development.rig import Rig
+from noether.internals import hook_counts
 from pytest_noether.findings import Violation
 from pytest_noether.lab import Lab
 from pytest_noether.probes import passes
@@ -31,6 +32,28 @@ def stateless(lab: Lab) -> None:
     if moved := differing(before, weights(rig.model)):
         summary = f"a forward pass in eval mode changes {len(moved)} entries of the state"
         raise Violation(summary, found=moved, hint="Validation data leaks into the model. Update `if self.training`.")
+
+
+@check("model", gate=True)
+def steady_hooks(lab: Lab) -> None:
+    """Forward passes do not pile up hooks on the layers or the parameters.
+
+    Typical cause: `register_forward_hook` inside `forward`, with a handle that is never removed.
+    Cannot see: global hooks, and lists of the model's own that grow.
+    """
+    counts = []
+    with passes.scratch(lab) as rig:
+        for _ in range(3):  # the first pass may set hooks up
+            with Tap(rig, batch := passes.probe_batch(lab)):
+                rig.forward(rig.place(batch))
+            counts.append(hook_counts(rig.model))
+    first, second, third = counts
+    if growing := [name for name, count in first.items() if count < second.get(name, 0) < third.get(name, 0)]:
+        raise Violation(
+            f"every forward pass leaves another hook on {growing[0] or 'the model'}",
+            found=growing[1:],
+            hint="Each runs in all later passes, and keeps its tensors. Register it once, or remove its handle.",
+        )
 
 
 @check("model")

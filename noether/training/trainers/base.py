@@ -125,7 +125,15 @@ class BaseTrainer:
 
     def train_step(self, batch: Any, model: Any) -> TrainerResult:
         inputs, targets = self.split_batch(batch)
-        return to_result(self.loss_compute(forward_output=model(**inputs), targets=targets))
+        output = model(**inputs)
+        try:
+            return to_result(self.loss_compute(forward_output=output, targets=targets))
+        except KeyError as error:
+            left_out = batch.keys() - targets.keys() if isinstance(batch, Mapping) else ()
+            for key in (key for key in left_out if error.args == (key,)):
+                hint = f"The batch has {key!r}. For it to be among the targets, add it to trainer.target_properties."
+                vars(error).setdefault("noether_hint", hint)
+            raise
 
     def checked_train_step(self, batch: Any, model: Any) -> TrainerResult:
         """`train_step` as training calls it: in the configured precision, and held to its return type."""
