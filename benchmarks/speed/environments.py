@@ -46,6 +46,7 @@ def _uv(*arguments: object) -> None:
 
 def prepare(python: str) -> tuple[Environment, Environment]:
     """The peer's environment and ours, built on first use. Ours follows the checkout."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # both sides keep their bytecode, as Python does by default
     peer, ours = Environment(_ROOT / ".venv-peer"), Environment(_ROOT / ".venv-bench")
     if not (peer.folder / "bin/noether-train").exists():
         _uv("venv", "--clear", "--python", python, peer.folder)

@@ -15,6 +15,7 @@ for kind in ("torch.optim.AdamW", "torch.optim.RMSprop"):
     model(torch.ones(1, 2)).sum().backward()
     wrapper.step()
     wrapper.zero_grad()
+    wrapper.load_state_dict(wrapper.state_dict())
 assert not torch.equal(before, model.weight)
 assert not [name for name in sys.modules if name.startswith("torch._dynamo")]
 

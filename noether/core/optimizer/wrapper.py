@@ -186,7 +186,8 @@ class OptimizerWrapper:
         return float(schedule.get_value(update, total))
 
     def state_dict(self) -> dict[str, Any]:
-        state = named_state(self.torch_optim, self._parameters)
+        with self._quickly():
+            state = named_state(self.torch_optim, self._parameters)
         if isinstance(self.schedule, LRScheduler):
             state["scheduler"] = {"steps": self._scheduler_steps, "state": self.schedule.state_dict()}
         return state
@@ -196,7 +197,8 @@ class OptimizerWrapper:
         scheduler = state.pop("scheduler", None)
         if (scheduler is not None) != isinstance(self.schedule, LRScheduler):
             raise StateMismatchError("it was saved with another sort of schedule")
-        load_named_state(self.torch_optim, self._parameters, state)
+        with self._quickly():
+            load_named_state(self.torch_optim, self._parameters, state)
         if isinstance(self.schedule, LRScheduler):
             self.schedule.load_state_dict(scheduler["state"])
             self._scheduler_steps = scheduler["steps"]
