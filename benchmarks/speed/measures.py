@@ -99,7 +99,7 @@ def _per_update(bench: Bench, side: Environment, shape: Shape, *overrides: str) 
 
 
 def training(bench: Bench) -> Iterator[str]:
-    shape, longer = Shape(epochs=5), Shape(epochs=25)  # ours needs more epochs to outweigh the noise of start-up
+    shape, longer = Shape(), Shape(epochs=25)  # ours needs more epochs to outweigh the noise of start-up
     best = min(range(3), key=lambda workers: _per_update(bench, bench.peer, shape, f"+num_workers={workers}"))
     peer, ours, ratio = bench.paired(
         lambda: _per_update(bench, bench.peer, shape, f"+num_workers={best}"),
