@@ -11,11 +11,11 @@ class DataError(NoetherError, ValueError):
 
 
 class MissingKeyError(NoetherError, KeyError):
-    """A sample, batch or data set lacks a key that was asked for."""
+    """A sample, batch or dataset lacks a key that was asked for."""
 
 
 class UnknownPropertyError(NoetherError, AttributeError):
-    """A property filter includes a name that the data set does not provide."""
+    """A property filter includes a name that the dataset does not provide."""
 
 
 def with_suggestion(message: str, name: object, options: Iterable[object]) -> str:

@@ -12,7 +12,7 @@ _INTRODUCTION = """\
 
 <!-- Made by `python -m pytest_noether.catalogue > docs/checks.md`. Edit the docstrings of the checks instead. -->
 
-A test is called `<file>::<stage>::<check>[<subject>]`, where the subject is a data set, a normalizer or a callback.
+A test is called `<file>::<stage>::<check>[<subject>]`, where the subject is a dataset, a normalizer or a callback.
 All checks are on by default, except those that need a [contract](contracts.md) or a training run.
 A [script](scripts.md) makes its own; others need `--noether-train-smoke` for the stages `smoke` and `loop`.
 
@@ -33,7 +33,7 @@ and false-alarm rates.
 
 ## The pool
 
-The pool of a data set is the samples that are read from it once, and that all checks share: both of its ends, then a
+The pool of a dataset is the samples that are read from it once, and that all checks share: both of its ends, then a
 seeded spread over the rest. Of an `IterableDataset` it is the first samples. [`--noether-samples`](options.md) sets its
 size, which is by default up to 1,024 samples.
 """

@@ -189,7 +189,7 @@ class Lab:
         return self.split(name).dataset
 
     def dataset_key(self, name: str, *keys: str) -> KeyPath:
-        """Where a data set, or a key of it, is written."""
+        """Where a dataset, or a key of it, is written."""
         return self.outline.dataset_key(name, *keys)
 
     def read(self, name: str, index: int) -> Any:
@@ -198,7 +198,7 @@ class Lab:
             return dataset[index]
 
     def head(self, name: str, count: int) -> list[Any]:
-        """The first samples of any data set, which is the only way to read a stream."""
+        """The first samples of any dataset, which is the only way to read a stream."""
         dataset = self.dataset(name)
         if not isinstance(dataset, IterableDataset):
             return [self.read(name, index) for index in range(min(count, len(dataset)))]

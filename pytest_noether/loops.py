@@ -29,7 +29,7 @@ class Loader:
     """When the project first asked for its length."""
     has_smaller_batches: bool = False
     views: list["Loader"] = field(default_factory=list)
-    """The loaders that train, and whose very data set it reads, or a part of that."""
+    """The loaders that train, and whose very dataset it reads, or a part of that."""
 
     @property
     def given_length(self) -> int | None:

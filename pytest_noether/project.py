@@ -18,7 +18,7 @@ MODEL_KEY = ("model", "kind")
 
 
 class Split(Protocol):
-    """A data set with the way in which its samples become batches. Each part is built on first use."""
+    """A dataset with the way in which its samples become batches. Each part is built on first use."""
 
     name: str
 
@@ -39,7 +39,7 @@ class Split(Protocol):
 
     @property
     def normalizers(self) -> MutableMapping[str, Any]:
-        """The data set's own table of chains by key. A chain is callable, and has `transforms` and `inverse`."""
+        """The dataset's own table of chains by key. A chain is callable, and has `transforms` and `inverse`."""
 
     def new_dataset(self) -> Any:
         """Another instance, which nothing has read from."""
@@ -48,7 +48,7 @@ class Split(Protocol):
         """Another instance, built with the random numbers of the moment."""
 
     def new_loader(self) -> DataLoader[Any] | None:
-        """Another `loader`, with the unread data set and collate function that its `worker_init_fn` may refer to."""
+        """Another `loader`, with the unread dataset and collate function that its `worker_init_fn` may refer to."""
 
 
 @dataclass
@@ -131,7 +131,7 @@ class Evaluator(Protocol):
     base: type
     """The framework's class that `owner` derives from."""
     split: str | None
-    """The data set that it reads, if any."""
+    """The dataset that it reads, if any."""
     batch_size: int | None
     """Its own, if it has one."""
     interval: float | None
@@ -169,7 +169,7 @@ class Evaluator(Protocol):
         """Show it the update, on this training batch, at whose end a pass is due. No weight changes."""
 
     def evaluate(self, batches: Batches) -> Evaluation:
-        """One whole pass, with these batches for its data set. Only the last may be shorter than the first."""
+        """One whole pass, with these batches for its dataset. Only the last may be shorter than the first."""
 
     def process(self, batch: Any, samples: int) -> Any:
         """Its result for one batch on the CPU, outside any pass."""

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.false_alarms.cases import Case, data_set
+from benchmarks.false_alarms.cases import Case, dataset_of
 
 PAD, START, END, MASK, WORDS = 0, 1, 2, 3, 32
 Sample = dict[str, Tensor]
@@ -172,7 +172,7 @@ def _case(name: str, side: str) -> Case:
     config = {
         "datasets": {
             "train": {
-                "kind": data_set(sample, 64),
+                "kind": dataset_of(sample, 64),
                 "pipeline": {"kind": lambda samples: _pad(samples, side) | constants},
             }
         },

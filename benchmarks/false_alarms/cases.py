@@ -28,13 +28,13 @@ class Case:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """A subject that no data set and model can stand for."""
+    """A subject that no dataset and model can stand for."""
 
     name: str
     reason: str
 
 
-def data_set(make: Callable[[], Any], count: int = SAMPLES) -> Callable[[], list[Any]]:
+def dataset_of(make: Callable[[], Any], count: int = SAMPLES) -> Callable[[], list[Any]]:
     def build() -> list[Any]:
         with seeded(0):
             return [make() for _ in range(count)]

@@ -1,6 +1,6 @@
 """The modules and sample inputs with which torch tests itself.
 
-A sample input is drawn many times and cut along its batch axis, which gives the data set. A layer is trained towards
+A sample input is drawn many times and cut along its batch axis, which gives the dataset. A layer is trained towards
 the outputs of a twin with other weights. A loss module is the loss, and its sample input is the model's output. Where
 there is nothing to train, a gain on the first input comes first.
 """
@@ -28,7 +28,7 @@ _FEWEST_AXES = {nn.RNNBase: 3, nn.MultiheadAttention: 3, nn.RNNCellBase: 2}
 
 
 class Inexpressible(Exception):
-    """The sample input cannot be cut into the samples of a data set."""
+    """The sample input cannot be cut into the samples of a dataset."""
 
 
 def _build(info: Any, sample: Any) -> nn.Module:

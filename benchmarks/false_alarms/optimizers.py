@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from benchmarks.false_alarms.cases import Case, data_set
+from benchmarks.false_alarms.cases import Case, dataset_of
 
 
 def _vector() -> tuple[torch.Tensor, torch.Tensor]:
@@ -36,7 +36,7 @@ def cases() -> Iterator[Case]:
         if isinstance(found, type) and issubclass(found, torch.optim.Optimizer) and found is not torch.optim.Optimizer:
             sample, model = _DEMANDS.get(name, _USUAL)
             config = {
-                "datasets": {"train": {"kind": data_set(sample, 64)}},
+                "datasets": {"train": {"kind": dataset_of(sample, 64)}},
                 "model": model | {"optimizer_config": {"kind": f"torch.optim.{name}"} | _ARGUMENTS.get(name, {})},
                 "trainer": {"loss": {"kind": nn.MSELoss}, "max_epochs": 10},
             }

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch_geometric import nn as graphs
 from torch_geometric.data import Batch, Data
 
-from benchmarks.false_alarms.cases import Case, data_set
+from benchmarks.false_alarms.cases import Case, dataset_of
 
 
 def _graph() -> Data:
@@ -60,11 +60,11 @@ def _case(name: str, data: dict[str, Any], model: Any, loss: Any, target: str, *
 
 def cases() -> Iterator[Case]:
     for name in ("GCN", "GraphSAGE", "GIN", "GAT", "EdgeCNN"):
-        data = {"kind": data_set(_graph, 64), "pipeline": {"kind": lambda samples: Batch.from_data_list(samples)}}
+        data = {"kind": dataset_of(_graph, 64), "pipeline": {"kind": lambda samples: Batch.from_data_list(samples)}}
         yield _case(
             f"torch_geometric {name}", data, partial(_GraphClassifier, name), {"kind": nn.CrossEntropyLoss}, "y"
         )
     for name, (axes, model, loss) in _SEGMENTERS.items():
-        build, scans = partial(model, spatial_dims=axes, **_CHANNELS), {"kind": data_set(partial(_scan, axes), 32)}
+        build, scans = partial(model, spatial_dims=axes, **_CHANNELS), {"kind": dataset_of(partial(_scan, axes), 32)}
         scorer = {"kind": loss, "to_onehot_y": True, "softmax": True}
         yield _case(f"monai {name}", scans, build, scorer, "label", forward_properties=["image"])

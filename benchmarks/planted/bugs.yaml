@@ -244,7 +244,7 @@
   new: "        self.save_hyperparameters()\n        self.automatic_optimization = False\n"
 - name: transfer-hook-normalises-again
   project: digits_lightning
-  what: A batch transfer hook normalises images that the data set has already normalised.
+  what: A batch transfer hook normalises images that the dataset has already normalised.
   file: project.py
   old: "    def train_dataloader(self):\n"
   new: "    def on_after_batch_transfer(self, batch, dataloader_idx):\n        return normalize(batch[0]), batch[1]\n\n    def train_dataloader(self):\n"

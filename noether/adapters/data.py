@@ -1,4 +1,4 @@
-"""Any PyTorch data set and collate function, as a `Dataset` and a `Collator`."""
+"""Any PyTorch dataset and collate function, as a `Dataset` and a `Collator`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class PlainDataset(Dataset):
         self.recipe = dataset_config.recipe
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "recipe": None}  # a worker needs the data set, not how it was built
+        return {**vars(self), "recipe": None}  # a worker needs the dataset, not how it was built
 
     def __len__(self) -> int:
         return len(self.source)
@@ -77,7 +77,7 @@ class PlainPipeline(Collator):
 
 @dataclass(frozen=True)
 class LoaderPart:
-    """A recipe for the data set or the collate function of a data module's loader."""
+    """A recipe for the dataset or the collate function of a data module's loader."""
 
     source: DataModuleSource
     split: str

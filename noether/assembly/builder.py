@@ -25,7 +25,7 @@ from noether_base.seeding import derive_seed, seeded
 
 
 class Assembly:
-    """Data sets and pipelines are built once. Trainers and models are new on every call."""
+    """Datasets and pipelines are built once. Trainers and models are new on every call."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -34,7 +34,7 @@ class Assembly:
 
     @cached_property
     def data_container(self) -> DataContainer:
-        """Every data set with its pipeline attached. The key `train` always gives the training set."""
+        """Every dataset with its pipeline attached. The key `train` always gives the training set."""
         datasets, roles = {}, self.config.split_roles
         for name in self.config.datasets:
             with contextlib.suppress(NoSuchSplitError):
@@ -50,7 +50,7 @@ class Assembly:
         return self._datasets[name]
 
     def _own_dataset(self, name: str) -> Any:
-        """The data set that the user wrote."""
+        """The dataset that the user wrote."""
         dataset = self._bare_dataset(self.config.split_roles.find(name, self.config.datasets))
         return dataset.source if isinstance(dataset, PlainDataset) else dataset
 

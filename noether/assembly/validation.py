@@ -34,11 +34,11 @@ def _check_dataset_keys(config: Config, owner: Any, callbacks_at: KeyPath) -> No
     for position, callback in enumerate(getattr(owner, str(callbacks_at[-1]), None) or []):
         key, at = getattr(callback, "dataset_key", training), (*callbacks_at, position, "dataset_key")
         if key not in names:
-            raise ConfigError(f"there is no data set {key!r}", at=at, hint=did_you_mean(key, names))
+            raise ConfigError(f"there is no dataset {key!r}", at=at, hint=did_you_mean(key, names))
         if key == "train" and key in config.datasets and key != training:
             raise ConfigError(
-                f"'train' is a data set's name, but in a run it stands for the training set, {training!r}",
+                f"'train' is a dataset's name, but in a run it stands for the training set, {training!r}",
                 at=at,
-                hint=f"Write {training!r}, or give the data set 'train' another name.",
+                hint=f"Write {training!r}, or give the dataset 'train' another name.",
             )
         _check_dataset_keys(config, callback, (*callbacks_at, position, "eval_callbacks"))

@@ -38,7 +38,7 @@ class Factory:
 
 
 class DatasetFactory(Factory):
-    """Builds a data set, then its property filter, then its wrappers in order. It attaches no pipeline."""
+    """Builds a dataset, then its property filter, then its wrappers in order. It attaches no pipeline."""
 
     def instantiate(self, config: Any, **extras: Any) -> Any:
         dataset = super().instantiate(config, **extras)

@@ -1,4 +1,4 @@
-"""Data sets, their normalizers and wrappers, and the pipelines that turn samples into batches."""
+"""Datasets, their normalizers and wrappers, and the pipelines that turn samples into batches."""
 
 from noether.data.base.dataset import Dataset, with_normalizers
 from noether.data.base.wrappers import (

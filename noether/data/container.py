@@ -1,4 +1,4 @@
-"""The data sets of a run, by name."""
+"""The datasets of a run, by name."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -21,13 +21,13 @@ class DataContainer:
         max_size: int | None = None,
         shuffle_seed: int | None = None,
     ) -> DatasetWrapper:
-        """A view of the named data set, or of the first: shuffled, then cut to `max_size`, with only `properties`."""
+        """A view of the named dataset, or of the first: shuffled, then cut to `max_size`, with only `properties`."""
         if not self.datasets:
-            raise DataError("there are no data sets")
+            raise DataError("there are no datasets")
         if key is None:
             key = next(iter(self.datasets))
         if key not in self.datasets:
-            raise MissingKeyError(with_suggestion(f"there is no data set {key!r}", key, self.datasets))
+            raise MissingKeyError(with_suggestion(f"there is no dataset {key!r}", key, self.datasets))
         dataset = self.datasets[key]
         if properties is not None:
             dataset = PropertySubsetWrapper(dataset, properties)

@@ -25,7 +25,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class EvaluationAbandoned(BaseException):
-    """A pass over a data set was given up, so that an interrupted run can save before it is killed."""
+    """A pass over a dataset was given up, so that an interrupted run can save before it is killed."""
 
 
 class SignalWatch:

@@ -149,7 +149,7 @@ def _warn_of_unused_sections(config: RunSettings) -> None:
 
 def _ready_to_train(config: Config) -> Config:
     """The config with an optimizer. Each assumption is logged."""
-    logger.info("data sets: %s", config.split_roles.describe())
+    logger.info("datasets: %s", config.split_roles.describe())
     model, trainer = config.model, config.trainer
     if isinstance(trainer, PlainTrainerConfig) and trainer.is_length_assumed:
         logger.warning("the config states no run length, so it is one epoch; set trainer.max_epochs for more")

@@ -13,7 +13,7 @@ BUILT_KEY = "_built_"
 
 @dataclass
 class Components:
-    """Where the data sets and the model come from."""
+    """Where the datasets and the model come from."""
 
     dataset: Callable[[str], Any]
     new_model: Callable[[], Any]

@@ -15,7 +15,7 @@ from noether_base.lightning.classes import is_lightning
 from noether_base.lightning.settings import is_for_lightning, read_settings
 
 DATASET_KEYS = ("dataset_normalizers", "dataset_wrappers", "wrappers", "included_properties", "excluded_properties")
-"""The keys of a data set's section that the framework serves. Like `pipeline`, they are not passed on."""
+"""The keys of a dataset's section that the framework serves. Like `pipeline`, they are not passed on."""
 _DERIVED = {"lightning", "shrinks_to_fit", "is_length_assumed"}
 """The fields of `PlainTrainerSettings` that no config states."""
 _MODEL_KEYS = ("forward_properties", "optimizer_config", "is_frozen")
@@ -30,17 +30,17 @@ def _is_dataset_class(candidate: type) -> bool:
 def read_dataset(section: Any, at: KeyPath) -> Recipe:
     recipe = read_recipe(as_section(section), at, ours=("pipeline", *DATASET_KEYS))
     if isinstance(recipe.target, type) and not _is_dataset_class(recipe.target):
-        raise ConfigError(f"{recipe.name} is not a data set", at=recipe.at)
+        raise ConfigError(f"{recipe.name} is not a dataset", at=recipe.at)
     return recipe
 
 
 def as_dataset(source: Any, recipe: Recipe) -> Any:
     """What a recipe gave, if it can be read again and again. One that is only iterable becomes a stream."""
     if isinstance(source, DataLoader):
-        hint = "Name the data set that it wraps. A LightningModule also takes loaders, as `datamodule: {train: ...}`."
-        raise ConfigError("this is a DataLoader, not a data set", at=recipe.at, hint=hint)
+        hint = "Name the dataset that it wraps. A LightningModule also takes loaders, as `datamodule: {train: ...}`."
+        raise ConfigError("this is a DataLoader, not a dataset", at=recipe.at, hint=hint)
     if not _is_dataset_class(type(source)):
-        raise ConfigError(f"{recipe.name} gives a {type(source).__name__}, which is not a data set", at=recipe.at)
+        raise ConfigError(f"{recipe.name} gives a {type(source).__name__}, which is not a dataset", at=recipe.at)
     if isinstance(source, IterableDataset):
         return source
     if isinstance(source, Iterator):

@@ -20,7 +20,7 @@ from noether_base.config.folders import exists_in
 
 _NEVER_HIDDEN = sys.stdlib_module_names | {"torch", "noether", "noether_base", "pytest_noether", "__main__"}
 _SUFFIXES = tuple(all_suffixes())
-_MAX_ENTRIES_SEARCHED = 2_000  # for code in one subfolder, which may be a data set of millions of files
+_MAX_ENTRIES_SEARCHED = 2_000  # for code in one subfolder, which may be a dataset of millions of files
 
 
 @dataclass

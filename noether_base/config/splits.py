@@ -1,4 +1,4 @@
-"""Which of a config's data sets is trained on and which are for evaluation, told from its values alone."""
+"""Which of a config's datasets is trained on and which are for evaluation, told from its values alone."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -39,10 +39,10 @@ class SplitRoles:
     """Whether the names say that nothing is meant to be."""
 
     def find(self, name: str, names: Collection[str]) -> str:
-        """The one of these data sets that is meant. Where none is called `train`, that is the training set."""
+        """The one of these datasets that is meant. Where none is called `train`, that is the training set."""
         name = self.training if name == "train" and name not in names else name
         if name not in names:
-            raise ConfigError(f"there is no data set {name!r}", hint=did_you_mean(name, names))
+            raise ConfigError(f"there is no dataset {name!r}", hint=did_you_mean(name, names))
         return name
 
     def describe(self) -> str:
@@ -121,14 +121,14 @@ def _by_names(values: Mapping[str, Any], marks: dict[str, Any], held: list[str],
 def _refusal(stated: Any, marks: dict[str, Any], held: list[str]) -> ConfigError:
     if isinstance(stated, str):
         hint = did_you_mean(stated, marks)
-        return ConfigError(f"there is no data set {stated!r} to train on", at=("training_set",), hint=hint)
+        return ConfigError(f"there is no dataset {stated!r} to train on", at=("training_set",), hint=hint)
     if stated is not None:
-        return ConfigError("training_set must be the name of one of the data sets", at=("training_set",))
+        return ConfigError("training_set must be the name of one of the datasets", at=("training_set",))
     default = "train" if "train" in marks else next(iter(marks), "")
     why = "is named as evaluation data" if names_evaluation(default) else f"has `split: {marks.get(default)}`"
     example = next((name for name in marks if name not in held), default)
     return ConfigError(
-        f"no data set is known to be for training: {default!r} {why}",
+        f"no dataset is known to be for training: {default!r} {why}",
         at=("datasets", default),
         hint=f"Say which one trains, as in `training_set: {example}`.",
     )

@@ -21,7 +21,7 @@ from noether_base.containment.places import is_device, is_within, library_caches
 from noether_base.containment.state import uncontained
 
 MAX_COPIED_BYTES = 256 * 2**20
-"""To change a file in place takes a copy of it, and a check must not copy a whole data set."""
+"""To change a file in place takes a copy of it, and a check must not copy a whole dataset."""
 _MAX_LINKS = 40  # as in Linux
 
 

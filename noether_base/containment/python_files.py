@@ -86,7 +86,7 @@ def _place_to_open(overlay: Overlay, path: str, flags: int) -> tuple[str, bool]:
     except CannotContain:
         if not flags & os.O_RDWR:
             raise
-        return overlay.for_reading(path), True  # much code opens a data set for updating, and only reads it
+        return overlay.for_reading(path), True  # much code opens a dataset for updating, and only reads it
 
 
 def _open(overlay: Overlay, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What Lightning's trainer reads: a data module over data sets that are already built."""
+"""What Lightning's trainer reads: a data module over datasets that are already built."""
 
 import copy
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def own_loaders(module: Any) -> dict[str, Callable[[], Any]]:
 
 
 def loader_of(dataset: Any, collate: Any, batch_size: int, *, shuffle: bool, workers: int = 0) -> DataLoader[Any]:
-    """For a data set that comes without one."""
+    """For a dataset that comes without one."""
     if isinstance(dataset, IterableDataset):  # each worker would yield the whole stream
         return DataLoader(dataset, batch_size, collate_fn=collate)
     return DataLoader(dataset, batch_size, shuffle=shuffle, collate_fn=collate, num_workers=workers)

@@ -32,7 +32,7 @@ class PlainTrainerSettings(TrainerSettings):
     lightning: Any = None
     """The `LightningSettings` of a LightningModule, which stand for all of the other keys."""
     shrinks_to_fit: bool = False
-    """Nobody chose `effective_batch_size`, so a smaller data set is one batch and no error."""
+    """Nobody chose `effective_batch_size`, so a smaller dataset is one batch and no error."""
     is_length_assumed: bool = False
     """The config states no run length, so it is one epoch."""
 

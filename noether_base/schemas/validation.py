@@ -70,7 +70,7 @@ def _check_stages(values: dict[str, Any], schema: type[BaseModel], document: Doc
         return
     if not values.get("datasets") and not values.get("datamodule"):
         raise ConfigError(
-            "the config has no data sets", at=("datasets",), hint="Add `datasets: {train: {kind: module.Class}}`."
+            "the config has no datasets", at=("datasets",), hint="Add `datasets: {train: {kind: module.Class}}`."
         )
     if values.get("trainer") is not None and values.get("model") is None:
         raise ConfigError("a trainer needs a model, and the config has none", at=("trainer",))

@@ -121,10 +121,10 @@ class TrainerSource:
         return plain.new_module(_read_model(self.config.model))
 
     def _named(self, dataset: Callable[[str], Any], name: str) -> Any:
-        """A data set as the config builds it, before the trainer has prepared it."""
+        """A dataset as the config builds it, before the trainer has prepared it."""
         name = self.roles.training if name == "train" and name not in self.datasets else name
         if name not in self.datasets:
-            raise ConfigError(f"there is no data set {name!r}", hint=did_you_mean(name, self.datasets))
+            raise ConfigError(f"there is no dataset {name!r}", hint=did_you_mean(name, self.datasets))
         return dataset(name)
 
     def _data_arguments(self, dataset: Callable[[str], Any], evaluated: str | None) -> dict[str, Any]:
@@ -194,7 +194,7 @@ def _read_model(section: Any) -> Recipe:
 def _read_dataset(section: Any, at: KeyPath) -> Recipe:
     recipe = plain.read_dataset(section, at)
     for key in filter(section.get, plain.DATASET_KEYS):
-        hint = "Do that in the code that builds the data set."
+        hint = "Do that in the code that builds the dataset."
         raise ConfigError(f"a Hugging Face trainer does not use {key}", at=(*at, key), hint=hint)
     return recipe
 

@@ -12,7 +12,7 @@ from pytest_noether.runs import ShortRun
 
 
 class Excerpt(Forwarding, Dataset[Any]):
-    """A data set with another length and another way to read a sample."""
+    """A dataset with another length and another way to read a sample."""
 
     def __init__(self, dataset: Any, length: Callable[[], int], read: Callable[[int], Any]) -> None:
         self._wrapped, self._length, self._read = dataset, length, read

@@ -64,7 +64,7 @@ class BuiltSplit:
         return {}
 
     def normalizing_part(self) -> Any:
-        """An object with the data set's `normalizers` and `denormalize` that needs no data; `None` if it has none."""
+        """An object with the dataset's `normalizers` and `denormalize` that needs no data; `None` if it has none."""
         return None
 
     def new_dataset(self) -> Any:

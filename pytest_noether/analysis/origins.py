@@ -23,7 +23,7 @@ _SEQUENCES = (list, tuple, range, np.ndarray, Tensor)
 _MOST_COPIES = 16
 """Pairs of sources that may be copies of each other. Shards of one length would otherwise pair up in their squares."""
 _DEEPEST = 32
-"""Wrappers around a source. It ends the descent where two data sets hold each other."""
+"""Wrappers around a source. It ends the descent where two datasets hold each other."""
 
 
 @dataclass(eq=False)
@@ -94,9 +94,9 @@ def _is_cycle(indices: Any, period: int) -> bool:
 
 
 def _wrapped(dataset: Any) -> tuple[Any, Any] | None:
-    """The data set inside a wrapper, and the indices that it takes from it, which are `None` for all."""
+    """The dataset inside a wrapper, and the indices that it takes from it, which are `None` for all."""
     own = _attributes(dataset)
-    # Noether's wrappers forward attributes. Neither they nor a plain data set inside them need be a `Dataset`.
+    # Noether's wrappers forward attributes. Neither they nor a plain dataset inside them need be a `Dataset`.
     is_wrapper = ("indices" in own or hasattr(type(dataset), "__getattr__")) and _is_indexed(own.get("dataset"))
     inner: list[Any] = [own["dataset"]] if is_wrapper else [x for x in own.values() if isinstance(x, Dataset)]
     if len(inner) != 1 or isinstance(inner[0], IterableDataset) or not length_of(inner[0]):
@@ -114,13 +114,13 @@ def _is_integer(value: Any) -> bool:
 
 
 def _parts(dataset: Any) -> list[tuple[Any, int]]:
-    """The data sets that a `ConcatDataset` joins, each with its first index."""
+    """The datasets that a `ConcatDataset` joins, each with its first index."""
     is_joined = isinstance(dataset, ConcatDataset) and len(dataset) == dataset.cumulative_sizes[-1]
     return list(zip(dataset.datasets, [0, *dataset.cumulative_sizes], strict=False)) if is_joined else []
 
 
 def _traced(dataset: Any, indices: dict[int, int], depth: int = 0) -> Iterator[tuple[Any, dict[int, int]]]:
-    """Each source beneath a data set, with those values of `indices` that lead to it, as indices of its own."""
+    """Each source beneath a dataset, with those values of `indices` that lead to it, as indices of its own."""
     if parts := _parts(dataset):
         shares = defaultdict[int, dict[int, int]](dict)
         numbers = np.searchsorted(dataset.cumulative_sizes, list(indices.values()), side="right").tolist()
@@ -138,12 +138,12 @@ def _traced(dataset: Any, indices: dict[int, int], depth: int = 0) -> Iterator[t
 
 
 def sources_of(dataset: Any) -> list[Any]:
-    """The data sets beneath all wrappers that hold its first sample."""
+    """The datasets beneath all wrappers that hold its first sample."""
     return [source for source, _ in _traced(dataset, {0: 0})] if length_of(dataset) else [dataset]
 
 
 def _located(dataset: Any, look_up: Callable[[Any], dict[Any, int]], depth: int = 0) -> dict[Any, int]:
-    """What `look_up` finds in the sources beneath a data set, as its own indices and without what it leaves out."""
+    """What `look_up` finds in the sources beneath a dataset, as its own indices and without what it leaves out."""
     if parts := _parts(dataset):
         found = ((_located(part, look_up, depth + 1), start) for part, start in parts)
         return {key: start + index for indices, start in found for key, index in indices.items()}
@@ -168,7 +168,7 @@ def _entry(value: Any) -> Hashable:
 
 
 def _places(entries: Any, wanted: Collection[Any]) -> dict[Any, int]:
-    """Where in a list each wanted entry is. This passes once over what the data set already holds in memory."""
+    """Where in a list each wanted entry is. This passes once over what the dataset already holds in memory."""
     if isinstance(entries, range):
         return {entry: entries.index(entry) for entry in wanted if isinstance(entry, int) and entry in entries}
     if isinstance(entries, np.ndarray | Tensor) and _is_integer(entries[0]):

@@ -38,7 +38,7 @@ class DataStep:
     is_reading: bool
 
     def __str__(self) -> str:
-        return f"the {'data set' if self.is_reading else 'collate function'}"
+        return f"the {'dataset' if self.is_reading else 'collate function'}"
 
     @property
     def pool(self) -> Pool:
@@ -143,7 +143,7 @@ def accumulates(read: Draw, name: str) -> bool:
 
 
 def holds_data(dataset: object) -> bool:
-    """Whether a data set keeps arrays of its own, apart from the statistics of its normalizers and pipeline."""
+    """Whether a dataset keeps arrays of its own, apart from the statistics of its normalizers and pipeline."""
     ours = [getattr(dataset, name, None) for name in ("normalizers", "pipeline")]
     statistics = {id(value) for part in ours for _, value in attributes(part)}
     return any(getattr(value, "ndim", 0) and id(value) not in statistics for _, value in attributes(dataset))

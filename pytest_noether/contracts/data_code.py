@@ -1,6 +1,6 @@
 """Digests of the config's data sections and of the project's code that they run, which can be redone without data.
 
-The unit is a name at the top of a file, since a model often shares its file with a data set.
+The unit is a name at the top of a file, since a model often shares its file with a dataset.
 """
 
 import ast

@@ -40,7 +40,7 @@ def check_names(lab: Lab) -> None:
     for name, dataset in declared.datasets.items():
         at = ("contract", "datasets", name)
         if name not in outline.datasets:
-            raise ConfigError(f"there is no data set {name!r}", at=at, hint=did_you_mean(name, outline.datasets))
+            raise ConfigError(f"there is no dataset {name!r}", at=at, hint=did_you_mean(name, outline.datasets))
         if dataset.batch and not outline.has_batches(name):
             raise ConfigError(f"{name} has no pipeline, and so no batches", at=(*at, "batch"))
     stages = dict.fromkeys(("output", "parameters", "symmetries", "exports", "budget"), "model") | {"losses": "trainer"}

@@ -30,7 +30,7 @@ _WELL_KNOWN = 0.1
 """A spread with so small a relative error is from too many samples to be missing from others by chance."""
 _ROUNDING = 1e-5
 _AT_EACH_END = 3
-"""The samples whose order is recorded. New files leave one end of a data set as it was, unless it is shuffled."""
+"""The samples whose order is recorded. New files leave one end of a dataset as it was, unless it is shuffled."""
 _COARSE, _FINE, _FEWEST_COARSE = 10, 20, 8
 """The bits of a value that count in a checksum. Few let rounding through, but could be guessed for a short sample."""
 

@@ -14,7 +14,7 @@ from pytest_noether.engine import side_files
 VERSION = 2
 RECORD_AGAIN = "Record it again with --noether-record."
 _HEADER = "# Written by `pytest --noether-record`. To override an entry, put it under `contract:` in the config.\n"
-_RECIPE_DEPTH = 4  # of `stand_in.<data set>.fields.<key>` and `datasets.<name>.statistics.<key>`
+_RECIPE_DEPTH = 4  # of `stand_in.<dataset>.fields.<key>` and `datasets.<name>.statistics.<key>`
 
 
 class NewerFormatError(ConfigError):

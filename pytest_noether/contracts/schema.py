@@ -181,7 +181,7 @@ class ContainerRecipe(StrictConfig):
 
 
 class BatchRecipe(StrictConfig):
-    """How to make up the batches of one data set, or why that cannot be done."""
+    """How to make up the batches of one dataset, or why that cannot be done."""
 
     unavailable: str | None = None
     containers: dict[Name, ContainerRecipe] = Field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""One part of a contract, such as a data set's samples: declared, recorded, and being recorded.
+"""One part of a contract, such as a dataset's samples: declared, recorded, and being recorded.
 
 Recordings are made with seed 0 and the default pool. A run with another seed or pool may see what they did not, so
 a difference counts as drift only if it also shows under those conditions.
@@ -120,7 +120,7 @@ class Section:
     """Its place in a recorded file."""
     observe: Callable[[Lab], list[Observation]]
     source: str | None = None
-    """The data set whose batches it is computed from."""
+    """The dataset whose batches it is computed from."""
     declared_at: KeyPath | None = None
     """Its place under `contract:`, if that is another."""
 

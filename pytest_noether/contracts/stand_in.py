@@ -1,4 +1,4 @@
-"""A config's components over generated data. The user's data sets and pipelines are never built."""
+"""A config's components over generated data. The user's datasets and pipelines are never built."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -39,7 +39,7 @@ class StandInDataset:
                     return getattr(part, name)
             except OSError as error:
                 raise NeedsRealData(f"reads the statistics in {error.filename}") from None
-        raise NeedsRealData(f"reads {name!r} of the real data set")
+        raise NeedsRealData(f"reads {name!r} of the real dataset")
 
 
 class StandInPipeline:

@@ -29,7 +29,7 @@ _GRADIENT_BATCHES = 32
 
 def walk_through(lab: Lab) -> None:
     seed_all(lab.seed)
-    print(f"Data sets: {lab.outline.roles.describe()}")
+    print(f"Datasets: {lab.outline.roles.describe()}")
     batches = {}
     for name in list(lab.project.splits):
         with contextlib.suppress(NoSuchSplitError):
@@ -67,7 +67,7 @@ def _draw(lab: Lab, name: str, count: int) -> list[Any]:
             length = len(dataset)
         samples = [lab.read(name, index) for index in random.sample(range(length), min(count, length))]
     if not samples:
-        raise NoetherError(f"the data set {name!r} is empty", at=lab.dataset_key(name, "kind"))
+        raise NoetherError(f"the dataset {name!r} is empty", at=lab.dataset_key(name, "kind"))
     return samples
 
 

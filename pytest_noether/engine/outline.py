@@ -84,7 +84,7 @@ class Outline:
         return self.has_loaders or _kind(self.datasets.get(one)) == _kind(self.datasets.get(other))
 
     def is_for_evaluation(self, name: str) -> bool:
-        """Whether a data set is for evaluation, as every one is that is not for training."""
+        """Whether a dataset is for evaluation, as every one is that is not for training."""
         return name in self.roles.evaluation
 
     @property

@@ -51,7 +51,7 @@ class Plan:
     def __init__(self, outline: Outline, checks: Sequence[Check]) -> None:
         self.outline, self.checks = outline, checks
         stages = {stage for stage in {check.stage for check in checks} if outline.has(stage)}
-        # What judges reading as well as collating is there for data sets alone too.
+        # What judges reading as well as collating is there for datasets alone too.
         kept = {check for check in checks if check.stage == "pipeline" and "batches" not in check.needs}
         self.tests = [
             Test(check, subject)

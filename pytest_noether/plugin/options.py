@@ -25,7 +25,7 @@ _SWITCHES = {
 _VALUES = {
     "device": ("cpu|cuda[:N]", "device for scripts, and for the stages from model to callback (default: cpu)"),
     "seed": ("N", "override the configs' seed"),
-    "samples": ("N|all", "samples to read from each data set (default: up to 1024, 256 MB or 30 s)"),
+    "samples": ("N|all", "samples to read from each dataset (default: up to 1024, 256 MB or 30 s)"),
     "memory": ("<N>GB", "a pretrained model that needs more is checked at reduced depth (default: the machine's)"),
     "timeout": ("SECONDS", "limit per check, or 0 for none (default: 300)"),
     "report": ("FILE", "write one self-contained HTML page"),

@@ -39,18 +39,18 @@ def track(lab: Lab, evaluator: Evaluator) -> None:
 
 
 class EvaluationLoop:
-    """An evaluator with the samples of its data set."""
+    """An evaluator with the samples of its dataset."""
 
     def __init__(self, lab: Lab, model: Trainable, evaluator: Evaluator) -> None:
         if evaluator.split is None:
-            raise NotApplicable("it reads no data set")
+            raise NotApplicable("it reads no dataset")
         self.lab, self.model, self.evaluator = lab, model, evaluator
         self.pool = lab.pool(evaluator.split)
         self.batch_size = min(evaluator.batch_size or lab.batch_size, lab.effort(4, 1) * lab.batch_size)
         self.remainder = (self.pool.length or 0) % (evaluator.batch_size or self.batch_size) % self.batch_size
 
     def groups(self, count: int) -> Groups:
-        """Up to so many full batches, then the short one that the data set ends in."""
+        """Up to so many full batches, then the short one that the dataset ends in."""
         size = self.batch_size
         full = min(count, len(self.pool) // size)
         groups = [range(number * size, (number + 1) * size) for number in range(full)]
@@ -78,7 +78,7 @@ class EvaluationLoop:
 
 @contextlib.contextmanager
 def evaluation_loop(lab: Lab, subject: Subject) -> Iterator[EvaluationLoop]:
-    """Not applicable for an evaluator that reads no data set."""
+    """Not applicable for an evaluator that reads no dataset."""
     with started(lab, subject) as (model, evaluator):
         yield EvaluationLoop(lab, model, evaluator)
 

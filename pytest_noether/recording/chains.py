@@ -1,6 +1,6 @@
-"""Watch a data set's chains of normalizers, through their lists of `transforms`.
+"""Watch a dataset's chains of normalizers, through their lists of `transforms`.
 
-A getter may hold on to its chain, so one that is put in its place in the data set's table would never run.
+A getter may hold on to its chain, so one that is put in its place in the dataset's table would never run.
 """
 
 import contextlib

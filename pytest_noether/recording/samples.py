@@ -1,4 +1,4 @@
-"""One pool of samples per data set, read once for all checks: both ends, then a seeded spread."""
+"""One pool of samples per dataset, read once for all checks: both ends, then a seeded spread."""
 
 import contextlib
 import itertools
@@ -25,13 +25,13 @@ from pytest_noether.recording.randomness import global_states
 from pytest_noether.recording.values import Fields, as_tensor, digest, numbers_among
 
 MAX_SAMPLES, MAX_BYTES, MAX_SECONDS = 1024, 256 * 2**20, 30
-"""Limits on the effort for one data set."""
+"""Limits on the effort for one dataset."""
 _HELD, _HELD_AT_THE_END = 2**26, 2**22
 """Bytes of samples that stay in memory while a pool is read, and afterwards."""
 _LARGE_SAMPLE = 2**16
 """Numbers in one field: an image of 256 by 256 pixels."""
 OWN_INDEX = "index"
-"""The field in which a sample may give its index in the innermost data set."""
+"""The field in which a sample may give its index in the innermost dataset."""
 _TELLING_RUN = 8
 """With fewer samples, a label may equal the index by chance."""
 
@@ -135,7 +135,7 @@ class Pool:
 
     @cached_property
     def originals(self) -> list[int]:
-        """One position for each sample of the innermost data set, which a wrapper may repeat."""
+        """One position for each sample of the innermost dataset, which a wrapper may repeat."""
         return list({original_index(leaves, at): at for at, leaves in enumerate(self.leaves)}.values())
 
     @cached_property

@@ -58,7 +58,7 @@ class _SavedTensor:
 class Snapshot:
     """Covers attributes, lists, dicts, sets, tensors, small arrays and random generators.
 
-    Data sets and objects with slots are left out.
+    Datasets and objects with slots are left out.
     """
 
     def __init__(self, root: Any, spared: Iterable[Any] = ()) -> None:

@@ -74,7 +74,7 @@ def test_a_pattern_that_matches_nothing_is_refused(project):
     assert "'haed.*'" in text
 
 
-def test_components_are_handed_the_built_data_set_and_model(project):
+def test_components_are_handed_the_built_dataset_and_model(project):
     size = {"kind": "builtins.len", "_args_": [{"_built_": "datasets.train.vocabulary"}]}
     train = {"kind": "habits.Words", "pipeline": {"kind": "habits.collate", "model": {"_built_": "model"}}}
     loss = {"kind": "habits.Penalised", "model": {"_built_": "model"}}

@@ -63,7 +63,7 @@ CORRECT = {
         f"schedule as {form}": config(f"{{kind: lit.Small, schedule: {form}}}")
         for form in ("lists", "dict", "steps", "plateau")
     },
-    "data sets": config(data="datasets: {train: {kind: lit.blobs}}", trainer=None),
+    "datasets": config(data="datasets: {train: {kind: lit.blobs}}", trainer=None),
     "stream": config(data="datamodule: {kind: lit.Blobs, stream: true}"),
     "the module's own loaders, and lazy layers": config("{kind: lit.OwnData}", "datamodule: ${model}"),
     "a skipped batch": config("{kind: lit.Skipping}"),

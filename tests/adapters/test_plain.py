@@ -91,7 +91,7 @@ BROKEN = {
         "add `_partial_: true`",
     ),
     "package": (config(model="{kind: not_installed.Net}"), "config::valid", "model", "Install its package"),
-    "not a data set": (config("{kind: plain.Net}"), "config::valid", "train:", "Net is not a data set"),
+    "not a dataset": (config("{kind: plain.Net}"), "config::valid", "train:", "Net is not a dataset"),
     "not a module": (config(model="{kind: plain.Rows}"), "config::valid", "model", "is not a torch.nn.Module"),
     "no config class": (config(model="{kind: native.Vague}"), "config::valid", "model", "Annotate the first argument"),
     "keys": (config(rows("renamed")), "model::output_keys", "model", "`forward_properties: ['features']`"),

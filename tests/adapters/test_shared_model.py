@@ -149,8 +149,8 @@ def test_state_in_unusual_places_is_put_back():
     assert model.weight.grad.all()
 
 
-def test_a_misspelt_data_set_is_not_taken_for_the_training_set(lab):
-    with pytest.raises(NoetherError, match="there is no data set 'trian'"):
+def test_a_misspelt_dataset_is_not_taken_for_the_training_set(lab):
+    with pytest.raises(NoetherError, match="there is no dataset 'trian'"):
         lab.batch("trian")
 
 

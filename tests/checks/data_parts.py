@@ -1,4 +1,4 @@
-"""Small data sets for the checks of the data stages, and a run of all those checks at once."""
+"""Small datasets for the checks of the data stages, and a run of all those checks at once."""
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -101,7 +101,7 @@ class Loaders:
 
 
 def table(read, size=24, start=0, data=None, **keys):
-    """`read(index)`, or `read(data, index)` for a data set that stores something."""
+    """`read(index)`, or `read(data, index)` for a dataset that stores something."""
     return {"kind": Table, "args": {"read": read, "size": size, "start": start, "data": data}, **keys}
 
 

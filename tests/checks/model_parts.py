@@ -1,4 +1,4 @@
-"""Small data sets and models for the checks of the model and trainer stages, each written in a line or two."""
+"""Small datasets and models for the checks of the model and trainer stages, each written in a line or two."""
 
 import copy
 
@@ -15,7 +15,7 @@ WORDS = 12
 
 
 def data(make, size=32, seed=0):
-    """A data set of `make(index)`."""
+    """A dataset of `make(index)`."""
 
     def build():
         with torch.random.fork_rng(devices=[]):

@@ -78,7 +78,7 @@ def test_a_killed_run_does_too(trained, monkeypatch, tmp_path):
     assert files_of(trained) == before
 
 
-def test_the_cache_of_a_data_set_stays(project):
+def test_the_cache_of_a_dataset_stays(project):
     build = "if not os.path.exists('cache'):\n    os.mkdir('cache')\n    torch.save(self.x, 'cache/x.pt')"
     project.add(data_init=build, forward="torch.save(0, 'cache/output.pt')")
     assert_green(project.run(*FEW))

@@ -16,7 +16,7 @@ from noether.core.schemas.models import ModelBaseConfig
 from noether.data import Dataset as NoetherDataset
 
 BUILT = []
-"""One entry for each data set that was constructed."""
+"""One entry for each dataset that was constructed."""
 
 
 def draws(index):

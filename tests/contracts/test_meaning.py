@@ -1,4 +1,4 @@
-"""Statistics of data whose samples are all new, as they are in the pool of a large data set that has grown."""
+"""Statistics of data whose samples are all new, as they are in the pool of a large dataset that has grown."""
 
 import pytest
 import torch

@@ -51,7 +51,7 @@ def stand_in(folder, config, *only, **options):
 
 
 @pytest.mark.parametrize("config", HEALTHY.values(), ids=HEALTHY)
-def test_the_later_stages_pass_on_generated_batches_and_no_data_set_is_built(folder, config):
+def test_the_later_stages_pass_on_generated_batches_and_no_dataset_is_built(folder, config):
     folder.record(config)
     BUILT.clear()
     outcome = stand_in(folder, config, train_smoke=True, strict=True)
@@ -147,11 +147,11 @@ def test_without_the_data_or_a_stand_in_nothing_is_recorded(folder):
     assert not folder.contract.exists()
 
 
-def test_code_that_reads_the_real_data_set_skips_and_the_rest_runs(folder):
+def test_code_that_reads_the_real_dataset_skips_and_the_rest_runs(folder):
     config = changed(CLOUDS, trainer__callbacks=[ERROR | {"reads": "shift"}])
     folder.record(config)
     verdict = stand_in(folder, config, train_smoke=True).passed("optimizer::updates")["callback::return_schema[Error]"]
-    assert verdict.unmet and verdict.reason == "reads 'shift' of the real data set"
+    assert verdict.unmet and verdict.reason == "reads 'shift' of the real dataset"
 
 
 def test_the_real_normalizers_stay_at_hand(folder):

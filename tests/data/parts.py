@@ -30,7 +30,7 @@ class Ramp(Dataset):
 
 
 class Pairs:
-    """A plain data set of tuples, of any length."""
+    """A plain dataset of tuples, of any length."""
 
     def __init__(self, size):
         self.indices = range(size)

@@ -24,5 +24,5 @@ def test_any_module_can_be_imported_first():
 
 @pytest.mark.parametrize("name", ["noether.modeling.models", "noether.io", "noether.data.datasets.cfd"])
 def test_parts_that_are_left_out_say_so(name):
-    with pytest.raises(ImportError, match=r"is not provided.*model zoo, I/O tools and CFD data sets"):
+    with pytest.raises(ImportError, match=r"is not provided.*model zoo, I/O tools and CFD datasets"):
         importlib.import_module(name)

@@ -34,7 +34,7 @@ def test_plain_dataset_is_given_python_ints(config, indices):
 
 
 def test_index_outside_the_dataset_is_refused():
-    with pytest.raises(ValueError, match="index 3, but the data set has 3 samples"):
+    with pytest.raises(ValueError, match="index 3, but the dataset has 3 samples"):
         wrap(Pairs(3), wrapper("Subset", indices=[0, 3]))
 
 

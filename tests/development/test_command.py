@@ -61,7 +61,7 @@ def test_it_prints_shapes_values_and_losses_the_same_every_time(project):
     assert output == project.develop()[1] != project.develop("seed=1")[1]
 
 
-def test_several_data_sets_and_callbacks(project):
+def test_several_datasets_and_callbacks(project):
     val = "  val: {<<: *clouds, seed: 1, pipeline: {kind: native.Thinning, keep: 5}}\n"
     more = (
         "    - {kind: noether.training.callbacks.OfflineLossCallback, dataset_key: val, every_n_epochs: 1}\n"

@@ -131,7 +131,7 @@ def test_a_generic_schema_refuses_another_config_class():
         validate(from_mapping(values(config_schema_kind=f"{__name__}.Generic", model=other)))
 
 
-def test_root_defaults_and_the_first_data_set_as_train(tmp_path):
+def test_root_defaults_and_the_first_dataset_as_train(tmp_path):
     config = validate(from_mapping(values(output_path=str(tmp_path / "runs"), devices=0, tracker="disabled")))
     assert (config.seed, config.devices, config.num_workers, config.store_code_in_output) == (0, "0", None, True)
     assert type(config.trainer) is BaseTrainerConfig
@@ -140,7 +140,7 @@ def test_root_defaults_and_the_first_data_set_as_train(tmp_path):
     assert datasets["train"] is datasets["clouds"]
 
 
-def test_a_data_set_needs_no_pipeline():
+def test_a_dataset_needs_no_pipeline():
     config = validate(from_mapping(values(datasets={"train": {"kind": f"{NATIVE}.Cloud"}})))
     dataset = Assembly(config).data_container.datasets["train"]
     assert dataset.pipeline([dataset[0], dataset[1]])["index"].tolist() == [0, 1]
@@ -153,7 +153,7 @@ def test_a_data_set_needs_no_pipeline():
         ({"accelerator": "cuda"}, ("accelerator",), "'gpu'"),
         ({"cudnn_benchmark": True, "cudnn_deterministic": True}, ("cudnn_benchmark",), "exclude each other"),
         ({"config_schema_kind": "pathlib.Path"}, ("config_schema_kind",), "not a ConfigSchema"),
-        ({"datasets": {}}, ("datasets",), "no data sets"),
+        ({"datasets": {}}, ("datasets",), "no datasets"),
         ({"datamodule": "a.b"}, ("datamodule",), "only one"),
         ({"model": None}, ("trainer",), "needs a model"),
     ],

@@ -53,7 +53,7 @@ SEGFAULT = "__import__('ctypes').string_at(0)"
 
 
 def parts(top="", **lines):
-    """The source of a data set and a model, with more code at the named places."""
+    """The source of a dataset and a model, with more code at the named places."""
     places = dict.fromkeys(("data_init", "getitem", "net_init", "forward"), "pass") | lines
     indented = {name: textwrap.indent(code, " " * 8).lstrip() for name, code in places.items()}
     return PARTS.format(top=top, **indented)

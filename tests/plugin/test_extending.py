@@ -133,7 +133,7 @@ class Loaders:
         def test_splits(noether_lab):
             lab = noether_lab({A!r})
             assert len(lab.dataset("test")) == 5
-            with pytest.raises(Exception, match="there is no data set 'valid'"):
+            with pytest.raises(Exception, match="there is no dataset 'valid'"):
                 lab.dataset("valid")
         """,
     )

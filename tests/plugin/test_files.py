@@ -40,7 +40,7 @@ BROKEN = {
     "cycle": ("seed: ${seed}\n" + CLEAN, 1, "seed"),
     "reference": (CLEAN.replace("width: 4", "width: ${nowhere}"), 5, "nowhere"),
     "type": ("seed: many\n" + CLEAN, 1, "integer"),
-    "no_data": ("datasets: {}\n", 1, "data set"),
+    "no_data": ("datasets: {}\n", 1, "dataset"),
     "import": (CLEAN.replace("parts.Net", "raises.Net"), 4, "RuntimeError: at import"),
     "sort": (CLEAN.replace("parts.Net", "parts.Data").replace("  width: 4\n", ""), 4, "Module"),
     "bytes": (b"seed: \xff\xfe\n", None, "UTF-8"),

@@ -60,7 +60,7 @@ def test_the_checks_that_need_an_evaluation_are_named_as_undecided(run):
     assert re.search(r"million \[.*loop.*\]: the script was stopped before any evaluation", run.text)
 
 
-def test_a_huge_data_set_reaches_its_evaluations(run):
+def test_a_huge_dataset_reaches_its_evaluations(run):
     found = run.found("huge")
     assert found.startswith("34 updates and 2 evaluations, until its end")
     assert "training loader of 125000000 batches, cut to 17" in found

@@ -91,7 +91,7 @@ def test_each_consumer_reads_only_its_own_data():
 
 
 @pytest.mark.parametrize(("form", "uneven"), [("plain", False), ("masses", True), ("sometimes", True)])
-def test_offline_loss_is_that_of_the_whole_data_set(form, uneven):
+def test_offline_loss_is_that_of_the_whole_dataset(form, uneven):
     loss = callback(OFFLINE_LOSS, dataset_key="val", batch_size=2, every_n_updates=12, output_patterns_to_log=["bi"])
     trainer, model = run(config(loss, form=form, data={"uneven": uneven}))
     whole = trainer.train_step(join(list(trainer.data_container.datasets["val"])), model=model)

@@ -74,7 +74,7 @@ def _fit(trainer: PlainTrainer, module: Any, recipe: Recipe) -> None:
 
 
 def _data(trainer: PlainTrainer, module: Any, recipe: Recipe) -> Any:
-    """The user's data module, or one with a loader for each data set that is trained or validated on."""
+    """The user's data module, or one with a loader for each dataset that is trained or validated on."""
     container, package = trainer.data_container, package_of(type(module))
     if source := getattr(getattr(container.datasets["train"], "recipe", None), "source", None):
         if source.repeats(recipe):

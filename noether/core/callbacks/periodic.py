@@ -76,7 +76,7 @@ class _Batches(Iterator[Any]):
 
 
 class PeriodicDataIteratorCallback(PeriodicCallback):
-    """Passes over one data set. Subclasses define `process_data`, and usually `process_results`."""
+    """Passes over one dataset. Subclasses define `process_data`, and usually `process_results`."""
 
     def __init__(
         self, callback_config: PeriodicDataIteratorCallbackConfig, development: bool = False, **kwargs: Any
@@ -88,7 +88,7 @@ class PeriodicDataIteratorCallback(PeriodicCallback):
         """How many samples are in the batch that `process_data` is given."""
         if self.data_container is not None and self.dataset_key not in self.data_container.datasets:
             raise ConfigError(
-                f"{type(self).__name__} reads the data set {self.dataset_key!r}, which the config does not have",
+                f"{type(self).__name__} reads the dataset {self.dataset_key!r}, which the config does not have",
                 hint=did_you_mean(self.dataset_key, self.data_container.datasets),
             )
 

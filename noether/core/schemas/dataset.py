@@ -1,4 +1,4 @@
-"""Configs of data sets, their wrappers and their pipelines."""
+"""Configs of datasets, their wrappers and their pipelines."""
 
 from typing import Annotated, Any, Literal, Self
 

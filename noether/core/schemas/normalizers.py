@@ -89,7 +89,7 @@ class PositionNormalizerConfig(_PerChannelConfig):
 
 
 class FieldNormalizerConfig(NormalizerConfig):
-    """Takes its numbers from the data set's `STATS_FILE`."""
+    """Takes its numbers from the dataset's `STATS_FILE`."""
 
     kind: str | None = f"{_MODULE}.FieldNormalizer"
     strategy: Literal["mean_std", "position"] = "mean_std"

@@ -1,1 +1,1 @@
-"""The data set base class and its wrappers."""
+"""The dataset base class and its wrappers."""

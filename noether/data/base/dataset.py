@@ -1,4 +1,4 @@
-"""A data set whose samples are put together from one `getitem_<name>` method per property."""
+"""A dataset whose samples are put together from one `getitem_<name>` method per property."""
 
 import functools
 import inspect
@@ -142,7 +142,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return data
 
     def _report_unused_normalizers(self) -> None:
-        """Only a log line, since the data set's own code may still call a chain that no decorator names."""
+        """Only a log line, since the dataset's own code may still call a chain that no decorator names."""
         if not self.normalizers or not assembles_samples(self):
             return
         methods = (value for cls in type(self).__mro__ for value in vars(cls).values() if inspect.isfunction(value))
@@ -153,7 +153,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
 
 def assembles_samples(dataset: object) -> bool:
-    """Whether the getters alone make up this data set's samples."""
+    """Whether the getters alone make up this dataset's samples."""
     return isinstance(dataset, Dataset) and type(dataset).__getitem__ is Dataset.__getitem__
 
 

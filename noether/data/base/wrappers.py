@@ -1,6 +1,6 @@
-"""Views of any map-style data set: other samples, another order or fewer properties.
+"""Views of any map-style dataset: other samples, another order or fewer properties.
 
-A sample's `index` stays that of the innermost data set.
+A sample's `index` stays that of the innermost dataset.
 """
 
 import functools
@@ -78,7 +78,7 @@ class SubsetWrapper(Subset):
         size = len(everything)
         if config.indices is not None:
             if outside := [idx for idx in config.indices if not -size <= idx < size]:
-                raise DataError(f"SubsetWrapper lists the index {outside[0]}, but the data set has {size} samples")
+                raise DataError(f"SubsetWrapper lists the index {outside[0]}, but the dataset has {size} samples")
             super().__init__(dataset, [everything[idx] for idx in config.indices])
             return
         start = config.start_index if config.start_percent is None else int(config.start_percent * size)

@@ -1,4 +1,4 @@
-"""Reversible transforms that a data set applies to single properties."""
+"""Reversible transforms that a dataset applies to single properties."""
 
 from collections.abc import Iterable
 from typing import Any

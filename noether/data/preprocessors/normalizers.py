@@ -79,7 +79,7 @@ class PositionNormalizer(_AffineNormalizer):
 
 
 class FieldNormalizer(PreProcessor):
-    """A `MeanStdNormalization` or `PositionNormalizer` whose numbers come from the data set's statistics."""
+    """A `MeanStdNormalization` or `PositionNormalizer` whose numbers come from the dataset's statistics."""
 
     def __init__(
         self, normalizer_config: FieldNormalizerConfig, statistics: Mapping[str, Any] | None = None, **kwargs: Any
@@ -90,7 +90,7 @@ class FieldNormalizer(PreProcessor):
         def statistic(name: Literal["mean", "std", "min", "max"]) -> Any:
             entry = (normalizer_config.stat_keys or {}).get(name, f"{key}_{name}")
             if not statistics:
-                raise DataError(f"the FieldNormalizer of {key!r} has no statistics. Set STATS_FILE on the data set.")
+                raise DataError(f"the FieldNormalizer of {key!r} has no statistics. Set STATS_FILE on the dataset.")
             if entry not in statistics:
                 message = f"the FieldNormalizer of {key!r} needs {entry!r}, which is not in the statistics"
                 raise DataError(with_suggestion(message, entry, statistics))

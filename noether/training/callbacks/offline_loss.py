@@ -1,4 +1,4 @@
-"""The training loss, measured on a whole data set."""
+"""The training loss, measured on a whole dataset."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from noether_base.losses import Mean
 
 
 class OfflineLossCallback(PeriodicDataIteratorCallback):
-    """Logs `loss/<dataset_key>/total` and each named loss, as if the data set were one batch."""
+    """Logs `loss/<dataset_key>/total` and each named loss, as if the dataset were one batch."""
 
     def __init__(self, callback_config: OfflineLossCallbackConfig, **kwargs: Any) -> None:
         super().__init__(callback_config, **kwargs)

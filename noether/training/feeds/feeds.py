@@ -180,4 +180,4 @@ class Feeds:
 
 
 def _empty(key: str) -> NoetherError:
-    return NoetherError(f"the data set {key!r} is empty, so there is nothing to evaluate", at=("datasets", key))
+    return NoetherError(f"the dataset {key!r} is empty, so there is nothing to evaluate", at=("datasets", key))

@@ -50,7 +50,7 @@ class _Parcel:
 
 
 class Handover(torch.utils.data.Dataset[Any]):
-    """A data set whose indices are the `groups`, and whose results `batches` takes apart."""
+    """A dataset whose indices are the `groups`, and whose results `batches` takes apart."""
 
     def __init__(self, reader: BatchReader) -> None:
         self._reader, self._size = reader, 1

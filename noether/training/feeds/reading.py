@@ -1,4 +1,4 @@
-"""Read and collate batches of a map-style data set, with random streams that follow from the position in the data."""
+"""Read and collate batches of a map-style dataset, with random streams that follow from the position in the data."""
 
 import copy
 import random
@@ -87,12 +87,12 @@ class _PerSample:
 
 
 class BatchReader(torch.utils.data.Dataset[Loaded]):
-    """With `per_sample`, randomness in the data set and in sample processors does not depend on the batch's bounds."""
+    """With `per_sample`, randomness in the dataset and in sample processors does not depend on the batch's bounds."""
 
     def __init__(self, dataset: Any, seed: int, *, per_sample: bool) -> None:
         self._dataset, self._pipeline, self._seed = dataset, dataset.pipeline, seed
         self._read_one: _PerSample | None = None
-        # The probe waits for the first request, so that files which a data set opens lazily are opened in the worker.
+        # The probe waits for the first request, so that files which a dataset opens lazily are opened in the worker.
         self._random_steps: list[_PerSample] | None = None if per_sample else []
 
     def __getitem__(self, request: Request) -> Loaded:

@@ -1,4 +1,4 @@
-"""Iterable data sets. Every rank reads all of one, in its main process, so the order is always the same."""
+"""Iterable datasets. Every rank reads all of one, in its main process, so the order is always the same."""
 
 import copy
 import warnings
@@ -55,7 +55,7 @@ class TrainingStream:
             wanted = self._size
             if self._length is not None:
                 left = self._length - (position - self._pass_began) * self._size
-                # Asking for one more than is left lets the data set's own code notice that the pass is over.
+                # Asking for one more than is left lets the dataset's own code notice that the pass is over.
                 wanted = self._size if left >= self._size else max(left, 0) + 1
             samples = list(islice(self._samples, wanted))
             if len(samples) == self._size and (self._length is None or left >= self._size):
@@ -76,7 +76,7 @@ class TrainingStream:
         return samples
 
     def state_dict(self, position: int) -> dict[str, Any]:
-        """After an update that failed, the data set is ahead of `position`. Then the last state is the way back."""
+        """After an update that failed, the dataset is ahead of `position`. Then the last state is the way back."""
         if self._taken_for != position or self._last_state["dataset"] is None:
             self._last_state, self._passes_ended = self._state_at(position), 0
         return self._last_state | {"takes_since": position - self._last_state["position"] + self._passes_ended}

@@ -1,4 +1,4 @@
-"""Whatever a data module's hook returns, as a data set and a collate function."""
+"""Whatever a data module's hook returns, as a dataset and a collate function."""
 
 import copy
 import itertools

@@ -58,7 +58,7 @@ def run_lightning(setup: LightningSetup, lengths: Mapping[str, Any], run: ShortR
 
 
 class _OwnSplit:
-    """Some samples of whatever data set a module's own hook gives, each time that Lightning asks for a loader."""
+    """Some samples of whatever dataset a module's own hook gives, each time that Lightning asks for a loader."""
 
     def __init__(self, hook: Callable[[], Any], indices: Sequence[int], collate: Collate) -> None:
         self.collate = collate

@@ -1,4 +1,4 @@
-"""Noether's data sets as splits, and any split as what its trainers take."""
+"""Noether's datasets as splits, and any split as what its trainers take."""
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -46,7 +46,7 @@ class _Pipeline(Forwarding, Collator):
 
 
 class _View(Forwarding, Dataset):
-    """Any data set as one of Noether's, with the attributes of its own."""
+    """Any dataset as one of Noether's, with the attributes of its own."""
 
     def __init__(self, source: Any) -> None:
         super().__init__(DatasetBaseConfig())

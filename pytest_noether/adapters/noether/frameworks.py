@@ -122,15 +122,15 @@ class PublishedNoether(OurNoether):
 
 
 def _require_its_own_components(values: dict[str, Any], datasets: Collection[str]) -> None:
-    """Only our Noether wraps plain models and data sets for its trainers and callbacks."""
+    """Only our Noether wraps plain models and datasets for its trainers and callbacks."""
     if (model := values.get("model")) is not None and not names_noether(model):
         target_of(as_section(model), ("model",))  # one that is misspelt says so
         summary = "the published Noether's trainers and callbacks cannot run a plain model"
         hint = "Derive the model from noether.core.models.Model, or give `trainer` a `loss` and none of those."
         raise ConfigError(summary, at=("model",), hint=hint)
     if len(datasets) < len(values.get("datasets") or [None]):
-        hint = "Derive each data set from noether.data.Dataset."
-        raise ConfigError("the published Noether trains on its own data sets only", at=("datasets",), hint=hint)
+        hint = "Derive each dataset from noether.data.Dataset."
+        raise ConfigError("the published Noether trains on its own datasets only", at=("datasets",), hint=hint)
 
 
 def _without_remark_on_keys(train_step: Callable[..., Any]) -> Callable[..., Any]:

@@ -100,7 +100,7 @@ class Absent:
 
 
 def wrapped(dataset: Any) -> Iterator[Any]:
-    """A data set, and those that it is a `Subset` of."""
+    """A dataset, and those that it is a `Subset` of."""
     yield dataset
     if isinstance(dataset, Subset):
         yield from wrapped(dataset.dataset)

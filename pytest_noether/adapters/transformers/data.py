@@ -24,7 +24,7 @@ def evaluation_keys(trainer: Any) -> list[str | None]:
 
 
 def _training_loader(trainer: Any) -> Any:
-    """Of the first, where sentence-transformers has several data sets: no batch of the run mixes their samples."""
+    """Of the first, where sentence-transformers has several datasets: no batch of the run mixes their samples."""
     whole = trainer.train_dataset
     if isinstance(whole, Mapping):
         trainer.train_dataset = type(whole)(itertools.islice(whole.items(), 1))  # type: ignore[call-arg]

@@ -106,7 +106,7 @@ class TrainerSetup:
         return session.copied() if session.trainer.model is first.trainer.model else session
 
     def _dataset(self, name: str) -> Any:
-        return self.builds.once(("given data set", name), partial(self._new_dataset, name))
+        return self.builds.once(("given dataset", name), partial(self._new_dataset, name))
 
     def _new_dataset(self, name: str) -> Any:
         with downloading():

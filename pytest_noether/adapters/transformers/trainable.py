@@ -30,7 +30,7 @@ class _Stop(BaseException):
 def trained_module(trainer: Any) -> nn.Module:
     """The model; or the loss around it, where sentence-transformers also trains parameters of that."""
     loss, model = getattr(trainer, "loss", None), trainer.model
-    if isinstance(loss, dict):  # one for each data set, of which the checks read the first
+    if isinstance(loss, dict):  # one for each dataset, of which the checks read the first
         loss = loss[next(iter(trainer.train_dataset))]
     trains_more = isinstance(loss, nn.Module) and _trainable(loss) > _trainable(model)
     module: nn.Module = loss if trains_more else model  # type: ignore[assignment]

@@ -31,8 +31,8 @@ def contract(lab: Lab, subject: Subject) -> str:
     split = lab.shared_model().evaluator(subject.key).split
     if split is None:
         if name in lab.declared.callbacks:
-            raise ConfigError(f"{name} reads no data set, and so has no results", at=("contract", "callbacks", name))
-        raise NotApplicable("it reads no data set")
+            raise ConfigError(f"{name} reads no dataset, and so has no results", at=("contract", "callbacks", name))
+        raise NotApplicable("it reads no dataset")
     section = Section(
         f"the result of {subject.name}",
         ("callbacks", subject.name),

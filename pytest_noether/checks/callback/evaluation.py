@@ -12,7 +12,7 @@ def leaves_model(lab: Lab, subject: Subject) -> str:
     """An evaluation leaves the weights, the buffers and the mode of the model as they were.
 
     Typical cause: `model.train()` to sample dropout, which also updates the batch statistics.
-    Cannot see: callbacks that read no data set, or report nothing about the training set. They may mean to change it.
+    Cannot see: callbacks that read no dataset, or report nothing about the training set. They may mean to change it.
     """
     found = inspection(lab, subject)
     if found.moved:
@@ -65,7 +65,7 @@ def leaves_randomness(lab: Lab, subject: Subject) -> str:
     """An evaluation does not leave a global generator at a fixed seed.
 
     Typical cause: `torch.manual_seed(0)` for repeatable validation noise.
-    Cannot see: callbacks that read no data set. It only warns in a loop that seeds every update, as ours does.
+    Cannot see: callbacks that read no dataset. It only warns in a loop that seeds every update, as ours does.
     """
     found = inspection(lab, subject)
     for name in found.reseeded[:1]:

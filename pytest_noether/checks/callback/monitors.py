@@ -44,7 +44,7 @@ def _names_a_metric(section: Any) -> bool:
 def _monitoring_callbacks(outline: Outline) -> Iterator[Subject]:
     subjects = list(each_callback(outline))
     yield from (each for each in subjects if each.key is not None and _names_a_metric(outline.callbacks[each.key]))
-    if outline.may_train_itself:  # with no data set, since a monitor is also checked where nothing validates
+    if outline.may_train_itself:  # with no dataset, since a monitor is also checked where nothing validates
         validates = any(each.key is None for each in subjects)
         yield Subject("validation_step" if validates else "training_step", ("model", "kind"))
 

@@ -75,7 +75,7 @@ def _judge(loop: EvaluationLoop, groups: Groups, found: Evaluation) -> None:
     for key in found.logged if loop.pool.name == training_set else ():
         named = set(re.split(r"[\W_]+", key)) & set(loop.lab.outline.datasets)
         if named and training_set not in named:
-            warn(f"{key!r} is named after the data set {min(named)}, but dataset_key is {training_set}")
+            warn(f"{key!r} is named after the dataset {min(named)}, but dataset_key is {training_set}")
 
 
 def _is_finite_once_fitted(loop: EvaluationLoop, batches: Batches) -> bool:

@@ -24,7 +24,7 @@ from pytest_noether.lab import Lab
 def recorded(lab: Lab) -> str:
     """The recorded contract has a known format, and the config still has all that it speaks of.
 
-    Typical cause: a merge conflict; a file from a newer release; a data set or a callback that was removed.
+    Typical cause: a merge conflict; a file from a newer release; a dataset or a callback that was removed.
     Cannot see: a recorded file whose config is gone.
     """
     path = lab.outline.recorded_path
@@ -40,7 +40,7 @@ def recorded(lab: Lab) -> str:
 def data_unchanged(lab: Lab) -> str:
     """Where batches stand in for the data, its sections and their code are those with which it was last checked.
 
-    Typical cause: an edit to a data set, a transform or a collate function that no run with the data has recorded.
+    Typical cause: an edit to a dataset, a transform or a collate function that no run with the data has recorded.
     Cannot see: the data's files, installed packages, and code that a constructor picks at random. It only warns.
     """
     if not lab.stands_in:

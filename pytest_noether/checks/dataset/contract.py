@@ -1,4 +1,4 @@
-"""That a data set keeps its declared and its recorded contract."""
+"""That a dataset keeps its declared and its recorded contract."""
 
 from functools import partial
 
@@ -38,7 +38,7 @@ def _require_length(lab: Lab, name: str, declared: int) -> None:
     "dataset", per=with_contract(each_dataset, "length", "sample"), after=earlier_contracts("dataset"), real_data=True
 )
 def contract(lab: Lab, subject: Subject) -> str:
-    """The data set has the length of its contract, and its samples the keys, dtypes, shapes and values.
+    """The dataset has the length of its contract, and its samples the keys, dtypes, shapes and values.
 
     Typical cause: a filter that drops samples; a field that was renamed or gained a channel.
     Cannot see: samples outside the pool. A recorded length may fall by a fifth, and grow by half.

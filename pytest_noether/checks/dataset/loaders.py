@@ -1,4 +1,4 @@
-"""That loaders read their data sets whole, and training in a mixed order."""
+"""That loaders read their datasets whole, and training in a mixed order."""
 
 import itertools
 from collections import Counter

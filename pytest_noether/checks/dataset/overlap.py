@@ -22,7 +22,7 @@ from pytest_noether.recording.samples import Pool, describe_indices, spread
 from pytest_noether.recording.values import variety
 
 _TOLERATED_SHARE = 0.02
-"""Public data sets have about this many duplicates across their splits."""
+"""Public datasets have about this many duplicates across their splits."""
 _TOLERATED_COUNT = 2
 """Splits that are cut by rounded shares may meet in a sample at each end."""
 _MOST_LOOKED_UP, _MOST_CONFIRMED = 2**14, 32

@@ -37,7 +37,7 @@ def _require_stateless_stream(dataset: Any) -> None:
 
 
 def _require_unchanged_data(step: reads.DataStep, field: str) -> None:
-    """For a data set whose reads differ even under the same global random numbers."""
+    """For a dataset whose reads differ even under the same global random numbers."""
     dataset = step.component
     before, generators, moved = stored(dataset), generator_states(dataset), dict[str, Any]()
     for seed in range(_CHANCES):
@@ -47,7 +47,7 @@ def _require_unchanged_data(step: reads.DataStep, field: str) -> None:
     # A count of reads may seed an augmentation.
     paths = [path for path, value in moved.items() if not (is_random and isinstance(value, int))]
     if paths or reads.accumulates(step.draw, field):
-        summary = f"each read of index {step.pool.indices[0]} gives another {field!r}, and changes the data set"
+        summary = f"each read of index {step.pool.indices[0]} gives another {field!r}, and changes the dataset"
         raise Violation(summary, found=[f"{path} changed" for path in paths], hint=_IN_PLACE)
 
 

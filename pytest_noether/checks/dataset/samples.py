@@ -1,4 +1,4 @@
-"""That a data set can be read, and gives samples of one structure."""
+"""That a dataset can be read, and gives samples of one structure."""
 
 from collections import Counter
 from typing import Any
@@ -25,7 +25,7 @@ _NEARLY_ALL = 0.9
 
 @check("dataset", per=each_dataset, real_data=True, provides="samples")
 def length(lab: Lab, subject: Subject) -> str:
-    """The data set builds, its length is positive and stable, and its first and last samples can be read.
+    """The dataset builds, its length is positive and stable, and its first and last samples can be read.
 
     Typical cause: a wrong folder or filter that leaves no samples; `__len__` counting one too many.
     Cannot see: a length that is too small.
@@ -39,7 +39,7 @@ def length(lab: Lab, subject: Subject) -> str:
         return f"a stream of {length_of(dataset) or 'unknown length'}"
     size = len(dataset)
     if size == 0:
-        raise Violation("the data set is empty", hint="Check its path, split and filters.")
+        raise Violation("the dataset is empty", hint="Check its path, split and filters.")
     lab.read(subject.dataset, 0)
     try:
         lab.read(subject.dataset, size - 1)

@@ -35,7 +35,7 @@ _USUAL_RANGE, _USUAL_SHARE = (0.02, 0.98), 1 / 3
 
 @check("dataset", per=training_only(each_dataset), after=["normalizer::applied"], real_data=True)
 def standardised(lab: Lab, subject: Subject) -> str:
-    """Where a data set's own code or its pipeline computes `(x - mean) / std`, these constants fit the data.
+    """Where a dataset's own code or its pipeline computes `(x - mean) / std`, these constants fit the data.
 
     A field that has a normalizer is left to `normalizer::means`.
 
@@ -177,8 +177,8 @@ def same_scale(lab: Lab, subject: Subject) -> str:
                 continue
             as_read = _scales(lab, name, collated=False).values()
             if any(_difference(*pair, allow_drift=True).size > _NOTABLE for pair in as_read):
-                raise Violation(summary, hint="The data sets differ: one may miss a scaling or a normalisation.")
-            hint = "The data sets agree, so one of the two pipelines may miss a scaling or a normalisation."
+                raise Violation(summary, hint="The datasets differ: one may miss a scaling or a normalisation.")
+            hint = "The datasets agree, so one of the two pipelines may miss a scaling or a normalisation."
             raise Violation(summary, at=lab.outline.dataset_key(name, "pipeline"), hint=hint)
         if _difference(train, held, allow_drift=False).size > _NOTABLE:
             warn(summary)

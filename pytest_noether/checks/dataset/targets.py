@@ -37,7 +37,7 @@ def _labels(train: Pool, held: Pool) -> list[str]:
 
 
 def _class_numbers(dataset: Any) -> dict[str, dict[str, int]]:
-    """The tables from names to `0 .. n-1` that a data set holds, such as `class_to_idx`."""
+    """The tables from names to `0 .. n-1` that a dataset holds, such as `class_to_idx`."""
     held = (item for source in sources_of(dataset) for item in getattr(source, "__dict__", {}).items())
     tables = {key: x for key, x in held if isinstance(x, dict) and 1 < len(x) <= MAX_SAMPLES}
     return {key: x for key, x in tables.items() if all(isinstance(k, str) and type(n) is int for k, n in x.items())}
@@ -88,7 +88,7 @@ def same_targets(lab: Lab, subject: Subject) -> str:
     """A class has the same number in training and in evaluation, by the splits' own tables and by its mean input.
 
     Typical cause: each split numbers its classes by itself, as `ImageFolder` does, and one of them lacks a class.
-    Cannot see: data sets that keep no table such as `class_to_idx`, and whose classes have alike mean inputs.
+    Cannot see: datasets that keep no table such as `class_to_idx`, and whose classes have alike mean inputs.
     """
     train, held = lab.pool(), lab.pool(subject.dataset)
     ours, theirs = (_class_numbers(lab.split(pool.name).dataset) for pool in (train, held))

@@ -81,7 +81,7 @@ def _require_varied_targets(lab: Lab, pool: Pool, inputs: list[str], targets: li
 
 
 def _unreached_rows(lab: Lab, pool: Pool) -> str | None:
-    """Repeats may be meant, but not if the data set stores one row for each index and most of them are never read."""
+    """Repeats may be meant, but not if the dataset stores one row for each index and most of them are never read."""
     name = max(pool.content, key=lambda name: pool.columns[name][0].numel())
     shape, served = pool.columns[name][0].shape, set(pool.digests[name])
     held = {id(value): value for _, value in attributes(lab.split(pool.name).dataset)}

@@ -16,7 +16,7 @@ from pytest_noether.loops import Epoch, Forward, Loader, LoopRecord
 _MANY_BATCHES, _MANY_INDICES, _MANY_ROWS = 4, 12, 8
 """With fewer, a repeat may be chance."""
 _SHARED, _ALL = 0.2, 0.9
-"""Shares of the evaluated samples. Data sets have a few duplicates by nature."""
+"""Shares of the evaluated samples. Datasets have a few duplicates by nature."""
 
 
 def _training_epochs(record: LoopRecord) -> list[Epoch]:

@@ -62,7 +62,7 @@ def _is_not_read(lab: Lab, subject: Subject) -> bool:
 
 
 def _runs_ahead(lab: Lab, subject: Subject) -> bool:
-    """Whether a new data set runs the chain in its constructor or its first read, so that it can keep the result."""
+    """Whether a new dataset runs the chain in its constructor or its first read, so that it can keep the result."""
     split = lab.split(subject.dataset)
     with instances_called(type(split.normalizers[subject.key])) as called:
         dataset = split.new_dataset()
@@ -91,7 +91,7 @@ def applied(lab: Lab, subject: Subject) -> str:
     is_field = subject.key in pool.columns
     hint = "Decorate its getter with @with_normalizers." if is_field else did_you_mean(str(subject.key), pool.columns)
     if getattr(lab.split(subject.dataset).dataset, "compute_statistics", False):
-        hint = "The data set's compute_statistics is still on, which makes its getters return raw values."
+        hint = "The dataset's compute_statistics is still on, which makes its getters return raw values."
     raise Violation(f"the normalizer {subject.key!r} is never applied", hint=hint)
 
 
@@ -162,7 +162,7 @@ def same_in_splits(lab: Lab, subject: Subject) -> str:
     """Every evaluation split normalises a field as the training split does.
 
     Typical cause: statistics measured per split, or copied with a slip.
-    Cannot see: normalisation inside a data set's own code, which `dataset::same_scale` compares.
+    Cannot see: normalisation inside a dataset's own code, which `dataset::same_scale` compares.
     """
     names, compared = list(filter(lab.outline.is_for_evaluation, lab.outline.datasets)), []
     if not names:

@@ -17,7 +17,7 @@ from pytest_noether.recording.values import as_tensor
 
 _FAILING_MEAN, _WARNING_MEAN = 0.5, 0.1
 _FAILING_FACTOR, _WARNING_FACTOR = 3.0, 1.4
-"""Statistics that are borrowed from a similar data set are off by less than the first of each pair."""
+"""Statistics that are borrowed from a similar dataset are off by less than the first of each pair."""
 _OWN, _BORROWED = 1.2, 8.0
 """The factors within which statistics fit: those of this very data, and those of any other images."""
 _PIXEL_STATISTICS = 0.01, 255

@@ -103,7 +103,7 @@ def every_sample(lab: Lab, subject: Subject) -> str:
 
 @check("pipeline", per=each_pipeline, after=["dataset::stateless"], real_data=True)
 def leaves_samples(lab: Lab, subject: Subject) -> str:
-    """Collating does not change the data that the data set stores.
+    """Collating does not change the data that the dataset stores.
 
     Typical cause: a collate function that pads a list or scales a tensor in place.
     Cannot see: streams. A change that happens only once, such as a cut or a clamp, only warns.
@@ -130,7 +130,7 @@ def leaves_samples(lab: Lab, subject: Subject) -> str:
         raise Undecided("two reads of a sample differ anyway, also under the same seed")
     lasting = [name for at, name in spoilt if name not in once[at] or once[at][name].numel() > before[at][name].numel()]
     lasting = lasting or [name for names in map(changed, once, after_collating()) for name in names]
-    summary = f"collating a sample changes {lasting[0] if lasting else spoilt[0][1]!r} inside the data set"
+    summary = f"collating a sample changes {lasting[0] if lasting else spoilt[0][1]!r} inside the dataset"
     if lasting:
         hint = "The change carries over to later epochs. Build new values instead of editing the samples."
         raise Violation(summary, hint=hint)

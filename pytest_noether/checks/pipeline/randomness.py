@@ -147,7 +147,7 @@ def fresh_randomness(step: reads.DataStep) -> str:
 
     Typical cause: `np.random.seed(0)` or a generator with a fixed seed inside `__getitem__` or a transform; caching
     after augmenting; a processor that draws its angle in `__init__`.
-    Cannot see: streams, generators of other libraries, what a data set or a data module draws when it is built, and
+    Cannot see: streams, generators of other libraries, what a dataset or a data module draws when it is built, and
     whether numbers seeded by the index make the data.
     """
     if len(step.pool.originals) < 2 or (step.is_reading and not step.pool.columns):

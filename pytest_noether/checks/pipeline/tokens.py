@@ -155,7 +155,7 @@ def same_tokenizer(lab: Lab) -> str:
     """The tokenizer gives its ids the meanings that they have for the pretrained model.
 
     Typical cause: the name of the model was changed, and that of the tokenizer was not.
-    Cannot see: a tokenizer that neither the collator nor the data set holds, and a model whose own is not on disk.
+    Cannot see: a tokenizer that neither the collator nor the dataset holds, and a model whose own is not on disk.
     """
     tokens = tokens_of(lab)
     name, tokenizer = getattr(tokens.model, "name_or_path", ""), tokens.tokenizer

@@ -41,14 +41,14 @@ def _pickling_error(component: Any) -> Exception | None:
 
 @check("pipeline", when=has_components, per=each_dataset, needs=["samples"], real_data=True)
 def picklable(lab: Lab, subject: Subject) -> str:
-    """A data set and its collate function can be sent to the loader workers that are configured.
+    """A dataset and its collate function can be sent to the loader workers that are configured.
 
     Typical cause: a lambda as a transform or a collate function; an open file among the attributes.
     Cannot see: workers that the config does not ask for.
     """
     if not lab.split(subject.dataset).workers:
         raise NotApplicable("the loader has no workers")
-    for step in reversed(reads.data_steps(lab, subject.dataset)):  # a data set may hold its collate function
+    for step in reversed(reads.data_steps(lab, subject.dataset)):  # a dataset may hold its collate function
         if _pickling_error(step.component) and (error := _pickling_error(step.new_component())):
             raise Violation(
                 f"{step} cannot be sent to its loader workers: {error}",

@@ -111,7 +111,7 @@ def ignores_padding(lab: Lab) -> str:
     """The loss does not train the outputs at padded positions.
 
     Typical cause: labels padded with a real class instead of the ignored index; a mean over the padded length.
-    Cannot see: batches that are not batch-first, and padding that is done by the data set and marked by nothing.
+    Cannot see: batches that are not batch-first, and padding that is done by the dataset and marked by nothing.
     """
     if passes.probe_size(lab) == 1:
         raise NotApplicable("the samples cannot share a batch")

@@ -123,7 +123,7 @@ def _encodes_first(step: passes.StepRecord, field: str) -> bool:
 def next_step(lab: Lab) -> str:
     """Where the target is the input sequence moved along, it is moved by one step, and the model cannot look ahead.
 
-    Typical cause: labels shifted by the data set and again by the model, or not at all; a missing causal mask.
+    Typical cause: labels shifted by the dataset and again by the model, or not at all; a missing causal mask.
     Cannot see: masked modelling. A model that encodes the whole sequence before it decodes it only warns.
     """
     step, shifts = passes.training_step(lab), list(_shifts(lab))

@@ -123,7 +123,7 @@ def noise_target(lab: Lab) -> str:
     """Noise that the model is to predict is noise that has gone into its input, at the step that the model is told.
 
     Typical cause: the noise or the step is drawn once for the input, and again for the target or the model.
-    Cannot see: a target that is computed from the noise, such as a velocity, and noise that the data set draws.
+    Cannot see: a target that is computed from the noise, such as a velocity, and noise that the dataset draws.
     """
     step = passes.training_step(lab)
     if not (found := _noise_comparisons(step)):

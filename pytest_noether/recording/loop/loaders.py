@@ -45,7 +45,7 @@ def sampler_of(loader: DataLoader[Any]) -> Any:
 
 
 def listed_indices(loader: DataLoader[Any]) -> Any:
-    """Those of a loader that reads only a stated part of its data set, as for one fold."""
+    """Those of a loader that reads only a stated part of its dataset, as for one fold."""
     sampler = sampler_of(loader)
     indices = getattr(sampler, "indices", sampler)
     return indices if isinstance(indices, list | tuple | range | np.ndarray | Tensor) else None
@@ -106,7 +106,7 @@ class LoaderWatch:
         return min(length, noted.cut_to or length)
 
     def _iterate(self, original: Callable[[Any], Iterator[Any]], loader: DataLoader[Any]) -> Iterator[Any]:
-        if self.is_drawing:  # a data set that is made of loaders
+        if self.is_drawing:  # a dataset that is made of loaders
             return original(loader)
         epoch = Epoch(self._noted(loader), site(), self._journal.now(), variable_for(loader))
         self._journal.record.epochs.append(epoch)
@@ -170,7 +170,7 @@ class _Batches:
     def __len__(self) -> int:
         loader = self._epoch.loader
         if loader.length is None:
-            raise TypeError("the data set has no length")
+            raise TypeError("the dataset has no length")
         return min(loader.length, loader.cut_to or loader.length)
 
     def __getattr__(self, name: str) -> Any:

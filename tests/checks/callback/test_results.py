@@ -68,7 +68,7 @@ def test_faulty_results(kind, evidence):
         (using(Precision), "not finite for the untrained model"),
         (using(OnceGood), "not finite for the untrained model"),
         (using(OutsideThePool, val=2000, batch_size=32), "not finite on the 1024 samples tried"),
-        (using(NamedVal, dataset_key="train"), "named after the data set val, but dataset_key is train"),
+        (using(NamedVal, dataset_key="train"), "named after the dataset val, but dataset_key is train"),
     ],
 )
 def test_doubtful_results(config, evidence):

@@ -37,7 +37,7 @@ def flips_in_place(data, index):
 @pytest.mark.parametrize("convert", [torch.clone, lambda data: dict(enumerate(data))])
 def test_stored_data_that_reading_changes(read, convert):
     text = only_failure("dataset::stateless[train]", config(table(read, data=convert(scans()))))
-    assert "changes the data set" in text
+    assert "changes the dataset" in text
     assert "changed" in text
 
 
@@ -48,7 +48,7 @@ def test_data_outside_the_object_that_reading_changes():
         outside[index] *= 0.9
         return outside[index].copy()
 
-    assert "changes the data set" in only_failure("dataset::stateless[train]", config(table(read)))
+    assert "changes the dataset" in only_failure("dataset::stateless[train]", config(table(read)))
 
 
 def test_a_stored_list_that_grows():
@@ -57,7 +57,7 @@ def test_a_stored_list_that_grows():
         return torch.tensor(data[index])
 
     section = table(read, data={i: tokens(i).tolist() for i in range(24)})
-    assert "changes the data set" in only_failure("dataset::stateless[train]", config(section))
+    assert "changes the dataset" in only_failure("dataset::stateless[train]", config(section))
 
 
 @pytest.mark.parametrize("section", [table, lambda read: stream(lambda: map(read, range(24)))])

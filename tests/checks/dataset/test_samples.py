@@ -27,7 +27,7 @@ from tests.checks.data_parts import (
 from tests.checks.harness import fails
 
 
-def test_an_empty_data_set():
+def test_an_empty_dataset():
     assert "is empty" in fails("dataset::length[train]", config(table(row, 0)))
 
 
@@ -72,7 +72,7 @@ def test_an_endless_stream_and_a_billion_samples_cost_a_multiple_of_the_pool():
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_tiny_data_sets(size):
+def test_tiny_datasets(size):
     section = {"size": size, "dataset_normalizers": {"x": standardise()}, "pipeline": steps(samplers=[["x", "y"]])}
     fine("dataset::length[train]", config(clouds(**section), clouds(start=HELD_BACK, **section), **learner(3, 2)))
 

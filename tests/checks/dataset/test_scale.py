@@ -112,7 +112,7 @@ def photo(index):
     ids=["not divided", "not standardised", "not mapped to a range", "single number", "beyond any drift"],
 )
 def test_a_scaling_that_one_split_misses(train, val):
-    assert "The data sets differ" in only_failure("dataset::same_scale[val]", config(table(train), held_back(val)))
+    assert "The datasets differ" in only_failure("dataset::same_scale[val]", config(table(train), held_back(val)))
 
 
 SERIES = {"trend": torch.arange(200.0) / 5 + 0.2 * noise(0, 200), "time stamps": torch.arange(200.0)}
@@ -146,7 +146,7 @@ def test_a_normalisation_in_the_training_pipeline_only():
     )
 
 
-def test_a_pipeline_that_makes_up_for_its_data_set():
+def test_a_pipeline_that_makes_up_for_its_dataset():
     val = held_back(lambda i: photo(i) * 255, pipeline={"kind": lambda samples: torch.stack(samples) / 255})
     assert not fine("dataset::same_scale[val]", config(table(photo, pipeline={"kind": default_collate}), val))
 

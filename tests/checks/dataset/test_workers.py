@@ -46,7 +46,7 @@ def with_own_generator(data, index):
 def test_a_generator_that_every_worker_copies():
     section = table(with_own_generator, data=np.random.default_rng(0))
     text = only_failure(DIFFER, config(section, num_workers=2))
-    assert "the data set draws the same random numbers in two loader workers" in text
+    assert "the dataset draws the same random numbers in two loader workers" in text
     assert "data\n\nat datasets.train.kind" in text
 
 
@@ -128,7 +128,7 @@ class Reseeding(Loaders):
         return DataLoader(self.dataset, batch_size=8, worker_init_fn=self.reseed, **self.options)
 
 
-def test_a_worker_init_fn_that_reseeds_the_data_set_of_its_module():
+def test_a_worker_init_fn_that_reseeds_the_dataset_of_its_module():
     assert outcome(DIFFER, {"datamodule": {"kind": Reseeding}}) == "passed"
 
 

@@ -16,12 +16,12 @@ from tests.checks.model_parts import (
 )
 
 
-def padded_by_the_data_set(index):
+def padded_by_the_dataset(index):
     mask = torch.arange(16) < length(index)
     return torch.randn(16, 4) * mask[:, None], mask, torch.randn(3)
 
 
-PREPADDED = data(padded_by_the_data_set)
+PREPADDED = data(padded_by_the_dataset)
 
 
 def fixed_length(polarity):

@@ -156,7 +156,7 @@ class WithStatistics(Clouds):
         return {"x_mean": MEAN, "x_std": STD, "other": MEAN[::-1], "x_min": [-20.0] * 3, "x_max": [9000.0] * 3}
 
 
-def test_statistics_that_the_data_set_holds():
+def test_statistics_that_the_dataset_holds():
     def document(**keys):
         return config(
             normalised({"kind": "noether.data.preprocessors.normalizers.FieldNormalizer", **keys}, WithStatistics)
@@ -169,7 +169,7 @@ def test_statistics_that_the_data_set_holds():
 
 @pytest.mark.parametrize("in_batch", [False, True])
 @pytest.mark.parametrize("samplers", [[], [["x", "y"]]], ids=["whole", "sampled"])
-def test_the_same_statistics_in_the_data_set_and_the_pipeline(in_batch, samplers):
+def test_the_same_statistics_in_the_dataset_and_the_pipeline(in_batch, samplers):
     section = normalised(standardise(), pipeline=steps(mean=MEAN, std=STD, in_batch=in_batch, samplers=samplers))
     assert "'x' is normalised a second time" in only_failure("normalizer::means[train-x]", config(section))
 

@@ -46,7 +46,7 @@ def turned(points):
 def test_augmented_validation_data(clean, augment, evidence):
     sections = table(lambda i: (clean(i), i % 2)), held_back(lambda i: (augment(clean(i)), i % 2))
     text = only_failure(STEADY, config(*sections))
-    assert text.startswith("the data set augments val")
+    assert text.startswith("the dataset augments val")
     assert evidence in text
 
 

@@ -54,7 +54,7 @@ def test_an_augmentation_with_a_fixed_seed(source, is_stored):
         return (data[index] if is_stored else noise(index, 16, 3)) + 0.05 * FROZEN[source]()
 
     text = only_failure(FRESH, config(table(read, data=scans())))
-    assert "the data set draws the same random numbers for every sample" in text
+    assert "the dataset draws the same random numbers for every sample" in text
     assert "at datasets.train.kind" in text
     assert source in text
 
@@ -98,7 +98,7 @@ class CachesLate(Table):
 
 def test_an_augmentation_that_is_cached():
     text = only_failure(FRESH, config({"kind": CachesLate, "is_stored": True}))
-    assert "the data set draws its augmentation once" in text
+    assert "the dataset draws its augmentation once" in text
     assert outcome(FRESH, config({"kind": CachesLate, "is_stored": False})) == "passed"
 
 
@@ -113,7 +113,7 @@ def test_a_cached_augmentation_of_data_that_is_not_stored():
             )
 
     train, val = ({**section, "kind": Caching} for section in (table(cached), held_back(cached)))
-    assert "the data set draws its augmentation once" in only_failure(FRESH, config(train, val))
+    assert "the dataset draws its augmentation once" in only_failure(FRESH, config(train, val))
 
 
 def test_a_global_stream_that_collating_resets():

@@ -16,9 +16,9 @@ class Opened(Table):
 
 @pytest.mark.parametrize("section", [table(lambda i: row(i)), {"kind": Opened}], ids=["lambda", "generator"])
 @pytest.mark.parametrize("pipeline", [{}, {"pipeline": {"kind": default_collate}}], ids=["alone", "with a collator"])
-def test_a_data_set_that_cannot_be_pickled(section, pipeline):
+def test_a_dataset_that_cannot_be_pickled(section, pipeline):
     text = only_failure(PICKLABLE, config(section | pipeline, num_workers=2))
-    assert text.startswith("the data set cannot be sent")
+    assert text.startswith("the dataset cannot be sent")
     assert "at datasets.train.kind" in text
 
 

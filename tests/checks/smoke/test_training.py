@@ -123,7 +123,7 @@ def test_the_run_is_short_small_and_not_compiled(monkeypatch):
     lab.close()
 
 
-def test_a_huge_data_set_and_a_long_run_cost_no_more():
+def test_a_huge_dataset_and_a_long_run_cost_no_more():
     costs = []
     for size, epochs in [(2000, 10), (10**9, 10_000)]:
         Counting.sizes.clear()
