@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pytest_noether.engine.findings import NotApplicable, Violation, probing, warn
+from pytest_noether.engine.findings import NotApplicable, Undecided, Violation, probing, warn
 from pytest_noether.engine.outline import Outline, Subject, each_callback
 from pytest_noether.engine.registry import check
 from pytest_noether.lab import Lab
@@ -23,7 +23,9 @@ _BATCHES = 3
 _MOST_EPOCHS = 16
 """A run that validates or reads more rarely is made to do so by then."""
 _LEARNING_RATE, _UPDATES_PER_POINT, _POINTS = 1e-2, 4, 16
-"""With these, Adam fits a small model to a few batches."""
+"""With these, Adam fits most small models to a few batches."""
+_MOST_POINTS = 64
+"""For one that takes longer."""
 _BETTER = 0.05
 """A metric that improves by this part of its size has shown its direction."""
 _LEARNED = 0.5
@@ -64,12 +66,13 @@ def monitored_metric(lab: Lab, subject: Subject) -> str:
     pairs = [pair for source in sources if monitors for pair in _logged_by(lab, source, monitors, watcher.interval)]
     if keys and not (pairs and watcher.interval):  # or else the intervals have shown that it is logged in time
         _require_logged(lab, subject)
+    doubts = []
     for source, monitor in pairs if can_fit else ():
         with evaluation_loop(lab, source) as loop:
-            evidence = _evidence_of_reversal(loop, monitor, loop.batches(loop.groups(_BATCHES)))
-        if evidence:
-            summary = f"{monitor.who} takes the {monitor.direction} of {monitor.key!r} for the best, which is the worst"
-            raise Violation(summary, found=[evidence], hint=monitor.remedy)
+            if not _shows_its_direction(loop, monitor, loop.batches(loop.groups(_BATCHES))):
+                doubts.append(f"{monitor.key!r} is logged, but a short fit does not show which way it gets better")
+    if doubts:
+        raise Undecided(doubts[0])
     if not (keys or pairs):
         raise NotApplicable("nothing needs a logged metric")
     wishes = ", ".join(f"{each.who} wants the {each.direction} of {each.key}" for each in monitors)
@@ -105,8 +108,8 @@ def _require_logged(lab: Lab, subject: Subject) -> None:
         warn(f"{each.who} monitors {each.key!r}, which is logged under a condition that a short run does not meet")
 
 
-def _evidence_of_reversal(loop: EvaluationLoop, monitor: Monitor, batches: Batches) -> str | None:
-    """Fit the model to the very batches that are evaluated. Evidence, if the metric then steadily gets 'worse'."""
+def _shows_its_direction(loop: EvaluationLoop, monitor: Monitor, batches: Batches) -> bool:
+    """Fit the model to the very batches that are evaluated. It fails if the metric then steadily gets 'worse'."""
     model, sign = loop.model, 1 if monitor.direction == "min" else -1
     rule = stepping(model, torch.optim.Adam(model.trainable.values(), _LEARNING_RATE))
     # The model stays in eval mode, so that the loss is that of the evaluated model.
@@ -118,25 +121,33 @@ def _evidence_of_reversal(loop: EvaluationLoop, monitor: Monitor, batches: Batch
     def measure() -> float:
         return sign * loop.run(batches).logged.get(monitor.key, math.nan)
 
-    for point in range(_POINTS):
+    def has_learned() -> bool:
+        return losses[0] - losses[-1] > _LEARNED * abs(losses[0])
+
+    for point in range(_MOST_POINTS):
+        if point >= _POINTS and has_learned():
+            break
         values.append(measure())
         if not math.isfinite(values[-1]) or values[0] - values[-1] > _BETTER * abs(values[0]):
-            return None
+            return math.isfinite(values[-1])
         totals = []
         with probing("training on the evaluation batches"):
             for update in itertools.islice(updates, _UPDATES_PER_POINT):
                 if not update.is_finite:
-                    return None
+                    return False
                 totals.append(update.losses["total"])
                 if point == 0:  # on easy data, these updates make all the difference
                     on_the_way.add(measure())
         losses.append(statistics.fmean(totals))
     first, last = values[0], values[-1]
-    has_learned = losses[0] - losses[-1] > _LEARNED * abs(losses[0])
     # A rare class's recall drops to zero while a model learns that the class is rare.
     is_worse = last - first > _WORSE * max(abs(first), abs(last)) and last != 0
     is_steady = all(max(values[: at + 1]) - value <= _WORSE * (last - first) for at, value in enumerate(values))
-    if not (has_learned and is_worse and is_steady and len({*values, *on_the_way}) >= _FEWEST_VALUES):
-        return None
+    if not (has_learned() and is_worse and is_steady and len({*values, *on_the_way}) >= _FEWEST_VALUES):
+        return False
     course = f"from {sign * first:.3g} to {sign * last:.3g}"
-    return f"as the loss falls from {losses[0]:.3g} to {losses[-1]:.3g}, it goes {course}"
+    raise Violation(
+        f"{monitor.who} takes the {monitor.direction} of {monitor.key!r} for the best, which is the worst",
+        found=[f"as the loss falls from {losses[0]:.3g} to {losses[-1]:.3g}, it goes {course}"],
+        hint=monitor.remedy,
+    )

@@ -62,6 +62,22 @@ def test_correct_monitors(subject, config):
     assert passes(f"callback::monitored_metric[{subject}]", config) == []
 
 
+class Steady(Lit):
+    def validation_step(self, batch, batch_idx):
+        self.log("score", batch["y"].mean())
+
+
+class LearnsSlowly(LitScores):
+    def forward(self, x):
+        return 0.02 * self.net(x)
+
+
+def test_a_direction_that_does_not_show_is_undecided():
+    stopper = {"kind": EarlyStopping, "monitor": "score"}
+    assert "which way it gets better" in undecided(TEST, lit(Steady, callbacks=[stopper]))
+    assert "takes the min of 'score'" in fails(TEST, lit(LearnsSlowly, callbacks=[stopper]))
+
+
 def test_a_metric_of_the_averaged_weights():
     def averaging(key):
         inside = [evaluating(Error), best(key)]
@@ -109,7 +125,7 @@ class Logs(Lit):
 
 class Scores(lightning.Callback):
     def on_validation_epoch_end(self, trainer, module):
-        module.log("probe", 1.0)
+        module.log("probe", trainer.callback_metrics["val_loss"])
 
 
 class Crashes(lightning.Callback):
