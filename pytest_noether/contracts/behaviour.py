@@ -50,6 +50,8 @@ def _portable(lab: Lab, contract: Recorded) -> Lab:
     """On the CPU, and without a data module's transfer hooks, which a run without the data could not apply."""
     if lab.requirements.rules_out_the_cpu:
         raise Undecided("the config requires CUDA, and only the CPU gives the same numbers everywhere")
+    if lab.device.type != "cpu" and lab.outline.is_script:
+        raise Undecided("the script has built its model on a GPU, and only the CPU gives the same numbers everywhere")
     if lab.device.type != "cpu":
         lab = lab.once("on the cpu", partial(lab.variant, lab.document, replace(lab.settings, device="cpu")))
     if lab.outline.has_datamodule and not lab.stands_in and _transforms_batches(lab):
@@ -147,11 +149,14 @@ def _record_part(lab: Lab, other: Trainable, part: str, contract: Recorded) -> d
 def record(lab: Lab, parts: Sequence[str], contract: Recorded, before: Recorded | None) -> dict[str, Any]:
     """The section `behaviour` of a contract. A part that still holds stays as it is, to its last digit."""
     section: dict[str, Any] = {}
+    kept: dict[str, Any] = {}
     try:
         _batch(contract, lab.training_set, 1)
+        if before and not lab.requirements.rules_out_the_cpu:  # a later run on the CPU tells whether they still hold
+            kept = {part: old.model_dump(exclude_unset=True) for part, old in before.behaviour.items()}
         lab = _portable(lab, contract)
     except Undecided as error:
-        return {part: {"left_out": {"*": str(error)}} for part in parts}
+        return {part: kept.get(part) or {"left_out": {"*": str(error)}} for part in parts}
     with _another_build(lab, contract) as other:
         for part in parts:
             new, old = _record_part(lab, other, part, contract), before and before.behaviour.get(part)

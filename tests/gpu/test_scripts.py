@@ -70,3 +70,15 @@ def test_one_that_cannot_be_watched_there_is_checked_on_the_cpu_and_says_so(run,
     assert not run.failures(name)
     assert f"it was run on the CPU, since it needs {reason}" in run.of(name)["loop::runs"].reason
     assert run.of(name)["loop::clears_gradients"].outcome == "passed"
+
+
+def test_fingerprints_are_undecided_there_and_a_recording_keeps_them(project):
+    project.add("train", on_its_device())
+    project.run("--noether-record")
+    recorded = (contract := project.path / "train_development.contract.yaml").read_text().partition("behaviour:")[2]
+    run = project.run("--noether-device=cuda", "--noether-strict", "-k", "behaviour")
+    assert "only the CPU gives the same numbers" in run.of("train")["model::behaviour"].reason
+    assert not run.failures("train")
+    project.run("--noether-device=cuda", "--noether-record")
+    assert "values" in recorded
+    assert contract.read_text().partition("behaviour:")[2] == recorded
