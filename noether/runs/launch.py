@@ -130,7 +130,8 @@ def launch(document: Document, command: list[str] | None = None) -> TrainingResu
         )
         logger.info("training %s (%s parameters) on %s", model.name, f"{model.param_count:,}", device)
         trainer.train(model)
-        logger.info("finished at %s", trainer.update_counter.cur_iteration)
+        # Lightning counts no samples.
+        logger.info("finished at %s", str(trainer.update_counter.cur_iteration).removesuffix("_S0"))
     return TrainingResult(model, trainer, paths.run_output_path if paths else None)
 
 

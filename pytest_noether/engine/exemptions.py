@@ -112,9 +112,14 @@ def check_config_exemptions(values: Mapping[str, Any], plan: Plan) -> None:
             raise ConfigError(f"{key} must map each check to a reason", at=(key,), hint=hint)
         for name, written in reasons.items():
             if name not in known:
-                nearest = did_you_mean(name, [full for full in known if full.endswith(f"::{name}")] or known)
+                namesakes = [full for full in known if _without_stage(full) == _without_stage(str(name))]
+                nearest = did_you_mean(name, namesakes or known)
                 raise ConfigError(f"this config has no check {name!r} to exempt", at=(key, name), hint=nearest)
             _check_entry(written if isinstance(written, dict) else {"reason": written}, key, name)
+
+
+def _without_stage(name: str) -> str:
+    return name.partition("::")[2] or name
 
 
 def _check_entry(entry: dict[str, Any], key: str, name: str) -> None:

@@ -42,6 +42,7 @@ def test_a_stale_exemption_fails_once_at_its_line(folder, only, test):
     [
         ({"trainer::gradient_coverag": "why"}, f"Did you mean '{COVERAGE}'?"),
         ({"gradient_coverage": "why"}, f"Did you mean '{COVERAGE}'?"),
+        ({"model::gradient_coverage": "why"}, f"Did you mean '{COVERAGE}'?"),
         ({"dataset::length[val]": "why"}, "Did you mean 'dataset::length"),
         ({"config::valid": "why"}, "no check 'config::valid' to exempt"),
         ({COVERAGE: " "}, "gives no reason"),
