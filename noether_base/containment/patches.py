@@ -121,7 +121,8 @@ class Patches:
             package = f"{name.partition('.')[0]}."  # its other modules were seen before these were known
             new |= {other: each for other, each in modules.items() if other.startswith(package) and each in self._seen}
         members = [member for name in _HOLDING_IN_CLASSES if name in new for member in _namespace(new[name]).values()]
-        for owner in (*new.values(), *(member for member in members if isinstance(member, type))):
+        holders = [module for module in new.values() if self._is_held_by(module)] if self._replacements else []
+        for owner in (*holders, *(member for member in members if isinstance(member, type))):
             for name, value in list(_namespace(owner).items()):
                 if pair := self._replacements.get(id(value.__func__ if type(value) is staticmethod else value)):
                     self._holders.setdefault(owner, {})[name] = (value, pair[1])
@@ -129,6 +130,9 @@ class Patches:
                     value.__defaults__ = tuple(self._replacements.get(id(each), (0, each))[1] for each in defaults)
         self._seen.update(new.values())
         self._swap(0, 1)
+
+    def _is_held_by(self, module: ModuleType) -> bool:
+        return not self._replacements.keys().isdisjoint(map(id, list(_namespace(module).values())))
 
     def _find_originals(self, module: ModuleType, handlers: Mapping[str, Handler]) -> None:
         for attribute, handler in handlers.items():

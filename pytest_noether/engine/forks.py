@@ -20,6 +20,8 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn
 
+from noether_base.containment import Sandbox
+
 Job = Callable[[Connection, Path, Any], None]
 """It is given its end of a connection, a folder that is removed afterwards, and an argument."""
 _POLL_SECONDS = 0.05
@@ -94,6 +96,8 @@ def _serve(control: Connection, jobs: Mapping[Hashable, Job]) -> None:
     _set_option(_BECOME_A_REAPER, 1)
     gc.disable()
     importlib.import_module(_NEEDED_BY_OPTIMIZERS)
+    with contextlib.closing(Sandbox()) as sandbox:
+        sandbox.open()  # the first one searches every module, for which a fork would have to copy their pages
     gc.freeze()
     while True:
         key, argument, environment, directory = control.recv()
