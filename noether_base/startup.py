@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,22 @@ def quick_imports() -> Iterator[None]:
         quick_exit()
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def yielding_threads() -> Iterator[None]:
+    """Have the OpenMP that is loaded in this block put its idle threads to sleep soon, unless the user has a policy.
+
+    By default they spin for milliseconds, and one other busy process then makes small batches ten times as slow.
+    """
+    is_stated = any(name in os.environ for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"))
+    if not is_stated:
+        os.environ["GOMP_SPINCOUNT"] = "1000"
+    try:
+        yield
+    finally:
+        if not is_stated:
+            os.environ.pop("GOMP_SPINCOUNT", None)
 
 
 def quick_exit() -> None:

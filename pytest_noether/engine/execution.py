@@ -26,7 +26,7 @@ from pytest_noether.devices.switch import importing_for, using
 from pytest_noether.engine.causes import internal_error, is_internal
 from pytest_noether.engine.findings import Drift, NotApplicable, Undecided, Violation, finding_in, going_on_after
 from pytest_noether.engine.guards import guarded
-from pytest_noether.engine.isolation import ProcessState, lacks_process_group, start_process_group
+from pytest_noether.engine.isolation import ProcessState, lacks_process_group, share_threads, start_process_group
 from pytest_noether.engine.needs import ATTEMPTS
 from pytest_noether.engine.outline import Subject
 from pytest_noether.engine.plan import Need, Test
@@ -57,6 +57,9 @@ class Executor:
         self._foreign_warnings: set[str] = set()
         self._has_searched = lab.outline.is_script  # a script has a working directory of its own
         self._folder: Path | None = None if self._has_searched else working_folder(lab.document)
+        if not lab.outline.is_script:  # whose process has taken its share
+            with self._process_state:
+                share_threads(lab.settings.workers)
 
     def close(self) -> None:
         self._cleanup.close()

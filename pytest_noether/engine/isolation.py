@@ -4,6 +4,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any, Self
 
@@ -31,7 +32,7 @@ def _set_default_tensor_device(device: str) -> None:
 def _flag(path: str) -> _Setting:
     """An attribute under `torch`, which this version may lack."""
     owner, _, name = path.rpartition(".")
-    return lambda: attrgetter(path)(torch), lambda value: setattr(attrgetter(owner)(torch), name, value)
+    return partial(attrgetter(path), torch), lambda value: setattr(attrgetter(owner)(torch), name, value)
 
 
 def _reduction(dtype: str) -> _Setting:
@@ -79,8 +80,10 @@ def _read_settings() -> dict[_Setting, Any]:
     """Those that can be read. This torch may lack one, and the working directory may have been removed."""
     values = {}
     for setting in _SETTINGS:
-        with contextlib.suppress(Exception):
+        try:  # noqa: SIM105  it runs twice for each test, where `suppress` would take most of the time
             values[setting] = setting[0]()
+        except Exception:
+            pass
     return values
 
 
@@ -108,6 +111,12 @@ class ProcessState:
                 elif (value := inner[setting]) != outer:
                     self._own[setting] = dict(value.items() - outer.items()) if isinstance(value, dict) else value
                     restoring.callback(setting[1], outer)
+
+
+def share_threads(workers: int) -> None:
+    """Take this process's part of the cores, unless the user has said how many threads it gets."""
+    if workers > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
 
 
 def lacks_process_group(error: BaseException) -> bool:

@@ -25,6 +25,8 @@ class Settings:
     report: str | None = None
     report_samples: bool = False
     watch: bool = False
+    workers: int = 1
+    """So many processes run tests side by side."""
     expected_failures: Mapping[str, str] = field(default_factory=dict)
     skip: Mapping[str, str] = field(default_factory=dict)
 

@@ -17,7 +17,7 @@ from noether_base.diagnosis import diagnose
 from noether_base.errors import ConfigError, Location, NoetherWarning
 from noether_base.ownership import owning
 from noether_base.redaction import redacted, redacting
-from noether_base.startup import quick_imports
+from noether_base.startup import quick_imports, yielding_threads
 from pytest_noether.engine.outline import Outline
 from pytest_noether.engine.plan import Plan, Test
 from pytest_noether.engine.registry import checks_in
@@ -39,7 +39,7 @@ VERDICT = pytest.StashKey[Verdict]()
 
 
 def _built_in() -> tuple[ModuleType, ...]:
-    with quick_imports():
+    with quick_imports(), yielding_threads():
         from pytest_noether.checks import BUILT_IN
     return BUILT_IN
 
@@ -143,8 +143,10 @@ class ConfigFile(GeneratedModule):
 
     def host_script(self, connection: Connection, folder: Path, request: Any) -> None:
         """In the script's own process."""
+        from pytest_noether.engine.isolation import share_threads
         from pytest_noether.engine.script_host import host
 
+        share_threads(opening.settings_of(self.config).workers)
         assert isinstance(self.loaded, Document)
         # pytest's importer takes a file that is named on its command line for a test module, and cannot run one.
         sys.meta_path[:] = [each for each in sys.meta_path if not type(each).__module__.startswith("_pytest.")]

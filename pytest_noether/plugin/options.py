@@ -137,6 +137,7 @@ def read_settings(config: pytest.Config) -> Settings:
         report=option(config, "report") or None,
         expected_failures=expected_failures,
         skip=skip,
+        workers=getattr(config, "workerinput", {}).get("workercount", 1),
         **{name: bool(option(config, name)) for name in _SWITCHES},
     )
 

@@ -166,3 +166,15 @@ def test_the_new_precision_flags_break_no_config(project):
     with ProcessState():
         result = project.run("-k", "valid or output_keys or test_other")
     result.assert_outcomes(passed=5)
+
+
+@pytest.mark.parametrize(("policy", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")])
+def test_idle_threads_soon_sleep_unless_the_user_has_a_policy(project, monkeypatch, policy, spins):
+    for name, value in {"OMP_DISPLAY_ENV": "verbose", **policy}.items():
+        monkeypatch.setenv(name, value)
+    project.add(data_init="assert 'GOMP_SPINCOUNT' not in os.environ")
+    result = project.pytester.runpytest_subprocess("-s", "-k", "dataset and length")
+    result.assert_outcomes(passed=1)
+    if "GOMP_SPINCOUNT" not in result.stderr.str():
+        pytest.skip("this torch does not use GNU's OpenMP")
+    assert f"GOMP_SPINCOUNT = '{spins}'" in result.stderr.str()

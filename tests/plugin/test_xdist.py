@@ -101,3 +101,11 @@ def test_a_usage_error_that_the_workers_find_is_one(project):
     result = project.run("-n", "2")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     assert "Did you mean 'trainer::finite_loss'" in result.stderr.str()
+
+
+def test_workers_share_the_cores_and_other_tests_keep_them(project, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    project.write("conftest.py", "import torch\ntorch.set_num_threads(6)")
+    project.add(data_init="assert torch.get_num_threads() == 3")
+    project.write("a/test_other.py", "import torch\ndef test_length(): assert torch.get_num_threads() == 6")
+    project.run("-n", "2", "-k", "dataset and length or test_length").assert_outcomes(passed=2)

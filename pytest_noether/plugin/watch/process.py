@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from noether_base.ownership import user_module_files
-from noether_base.startup import quick_imports
+from noether_base.startup import quick_imports, yielding_threads
 from pytest_noether.plugin.watch import round as watch_round
 from pytest_noether.plugin.watch.round import Journal
 from pytest_noether.plugin.watch.start import command_for
@@ -39,7 +39,7 @@ class Rounds:
             return
         self._tried.update(names)
         before = user_module_files()
-        with quick_imports(), warnings.catch_warnings(action="ignore"):
+        with quick_imports(), yielding_threads(), warnings.catch_warnings(action="ignore"):
             import torch
 
             # Should a library run an op on import: once OpenMP has started its threads here, it hangs in every child.
