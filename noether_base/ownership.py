@@ -38,6 +38,7 @@ def installed_paths(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(folder + name + end for name in names for folder in _SITES for end in (os.sep, ".py"))
 
 
+@functools.cache
 def is_installed(filename: str) -> bool:
     return filename.startswith(_INSTALLED)
 

@@ -143,7 +143,10 @@ def register_container(container: Container) -> Callable[[], None]:
 def _container_of(value: Any) -> Container | None:
     if isinstance(value, _ATOMS):
         return None
-    return next((container for container in _CONTAINERS if container.matches(value)), None)
+    for container in _CONTAINERS:
+        if container.matches(value):
+            return container
+    return None
 
 
 def is_object(value: Any) -> bool:
@@ -211,7 +214,7 @@ def clone(tree: Any) -> Any:
 
     def copy_leaf(_: str, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.detach().clone().requires_grad_(leaf.requires_grad and leaf.is_leaf)
+            return leaf.detach().clone().requires_grad_(leaf.is_leaf) if leaf.requires_grad else leaf.clone()
         return leaf if isinstance(leaf, (*_SCALARS, torch.ScriptObject)) else copy.deepcopy(leaf)
 
     return map_named(copy_leaf, tree)

@@ -97,7 +97,7 @@ class Lab:
     def once(self, key: Hashable, build: Callable[[], T], *, per_weights: bool = False) -> T:
         """What `build` returns or raises, from its first call. It gets a random stream of its own, named by the key.
 
-        With `per_weights`, it is built again once the weights have been changed in place, which spends any graph.
+        With `per_weights`, it is built again once a change of the weights in place has spent its graph.
         """
         shared = self._shared if "shared model" in self.builds else None
         if per_weights and shared and self._weight_versions.get(key) != shared.initial.version:
@@ -306,9 +306,12 @@ class Lab:
             raise Undecided("needs all layers of the model, which --noether-memory may allow")
 
     @contextlib.contextmanager
-    def restored(self, *, perturb_zeros: bool = True) -> Iterator[Trainable]:
-        """That same model as it was built, for a block that may train or change it."""
-        with using(self.device), self._shared.restored(perturb_zeros=perturb_zeros) as model:
+    def restored(self, *, perturb_zeros: bool = True, keeps_graph: bool = False) -> Iterator[Trainable]:
+        """That same model as it was built, for a block that may train or change it.
+
+        Pass `keeps_graph` if an autograd graph that the block makes is used after it.
+        """
+        with using(self.device), self._shared.restored(perturb_zeros=perturb_zeros, keeps_graph=keeps_graph) as model:
             yield model
 
     def put_back(self) -> None:

@@ -27,7 +27,7 @@ class SharedModel:
         """Whether a `restored` block is open."""
 
     @contextlib.contextmanager
-    def restored(self, *, perturb_zeros: bool = True) -> Iterator[Trainable]:
+    def restored(self, *, perturb_zeros: bool = True, keeps_graph: bool = False) -> Iterator[Trainable]:
         was_in_use = self.is_in_use
         before = Snapshot(self.model, self._spared) if was_in_use else self.initial
         self.initial.restore(quickly=not was_in_use)
@@ -38,4 +38,4 @@ class SharedModel:
             yield self.model
         finally:
             self.is_in_use = was_in_use
-            before.restore()
+            before.restore(rewinding=not (was_in_use or keeps_graph))

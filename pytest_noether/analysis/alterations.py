@@ -52,7 +52,7 @@ def influence_of_weights(
     """Whether what is observed moves when these parameters get noise, given as its relative and its absolute size."""
     batch = passes.probe_batch(lab)
     with lab.restored() as model:
-        parameters = [model.trainable[name] for name in names]
+        parameters = list(map(model.trainable.__getitem__, names))
 
         def step(sizes: tuple[float, float]) -> Any:
             with passes.shaken(parameters, *sizes), passes.preserving(model.module.buffers()):

@@ -65,5 +65,5 @@ def step_with(lab: Lab, results: Mapping[Op, Tensor]) -> passes.StepRecord:
         # The graph stays, for a step that differentiates.
         return op.result if value is None else value + 0 * op.result.nan_to_num(0, 0, 0)
 
-    with lab.restored() as model, seeded(0), probing("made-up results of its layers"):
+    with lab.restored(keeps_graph=True) as model, seeded(0), probing("made-up results of its layers"):
         return passes.traced_step(model, passes.probe_batch(lab), alter=alter)

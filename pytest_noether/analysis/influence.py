@@ -8,7 +8,7 @@ import torch
 
 from noether_base.seeding import seeded
 from pytest_noether.engine.findings import Undecided, probing
-from pytest_noether.recording.values import ABOVE_NOISE, Fields, differences, gap, numeric, tolerance
+from pytest_noether.recording.values import ABOVE_NOISE, Fields, changed, differences, gap, numeric, tolerance
 
 T = TypeVar("T")
 _REPEATS = 6
@@ -96,6 +96,11 @@ def influence(
     if doubts or sizes is None:
         return Influence("unknown", doubts[0] if doubts else f"there is no way to make {what}", floors=floors)
     return Influence("no", floors=floors, is_faint=is_faint)
+
+
+def agree_exactly(one: Fields, other: Fields) -> bool:
+    """Whether two results are the same numbers, which spares the passes in which `influence` measures noise."""
+    return not changed(one, other) and any(value.isfinite().any() for value in one.values())
 
 
 def _gaps(usual: Fields, other: Fields) -> dict[str, float]:

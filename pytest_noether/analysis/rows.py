@@ -103,7 +103,11 @@ def traced_mismatch(origins: dict[str, Origins], batch: Fields, roles: Roles) ->
 
 def _keys(value: Tensor, count: int) -> list[bytes]:
     rows = _as_rows(value, count)
-    return [] if rows is None else [row.tobytes() for row in as_array(rows[:_MOST_ROWS])]
+    if rows is None:
+        return []
+    array = np.ascontiguousarray(as_array(rows[:_MOST_ROWS]))
+    keys: list[bytes] = array.view(f"V{array[0].nbytes}").ravel().tolist()
+    return keys
 
 
 def _recurring(found: Sequence[Redraw], source: str, target: str) -> Iterator[bool]:

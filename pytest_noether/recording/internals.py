@@ -101,6 +101,13 @@ def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
     return [getattr(tensor, name, None) or {} for name in ("_backward_hooks", "_post_accumulate_grad_hooks")]
 
 
+def version_rewinder(tensor: torch.Tensor) -> Callable[[], None]:
+    """A function that sets a tensor's count of in-place changes back to what it is now."""
+    return functools.partial(
+        torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor).__exit__, None, None, None
+    )
+
+
 def without_modes() -> Any:
     """A block whose operations no torch function mode sees."""
     return torch._C.DisableTorchFunction()

@@ -65,7 +65,7 @@ def paged_out(copies: Sequence[Any]) -> list[Any]:
 
 def release() -> None:
     """Hand back the pages that have been read. The next reader gets them from the file again."""
-    for mapping in _mapped if sys.platform != "win32" else ():
+    for mapping in _mapped if _mapped and sys.platform != "win32" else ():
         mapping.madvise(mmap.MADV_DONTNEED)
 
 

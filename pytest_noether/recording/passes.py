@@ -40,6 +40,8 @@ class ForwardRecord:
     entries: list[Entry]
     """The same calls with their arguments, where it is a training step that makes them."""
     output: Any
+    parameters: dict[str, Tensor]
+    """Those that require a gradient, with any that the pass has added."""
 
     @property
     def inside(self) -> list[Op]:
@@ -54,8 +56,6 @@ class StepRecord(ForwardRecord):
     losses: Losses
     ops: list[Op]
     """Those that the total loss was computed from."""
-    parameters: dict[str, Tensor]
-    """Those that require a gradient."""
     loss_key: KeyPath
 
 
@@ -70,12 +70,13 @@ def tracing(
         OpTrace(tree.tensors(placed), tap, alter) as trace,
         model.watching_arrivals(placed, trace.adopt),
     ):
-        yield ForwardRecord(placed, trace, tap.calls, tap.entries, None)
+        yield ForwardRecord(placed, trace, tap.calls, tap.entries, None, {})
 
 
 def traced_forward(model: Trainable, batch: Any) -> ForwardRecord:
     with tracing(model, batch) as run:
         run.output = model.forward(run.batch)
+    run.parameters = model.trainable
     return run
 
 
@@ -86,7 +87,7 @@ def traced_step(
         losses = model.step(run.batch)
     output, ops = output_of(run.calls), run.trace.behind(losses.total_loss)
     return StepRecord(
-        run.batch, run.trace, run.calls, run.entries, output, losses, ops, model.trainable, model.loss_key
+        run.batch, run.trace, run.calls, run.entries, output, model.trainable, losses, ops, model.loss_key
     )
 
 
@@ -173,16 +174,18 @@ def eval_pass(lab: Lab) -> ForwardRecord:
 
 def training_pass(lab: Lab) -> ForwardRecord:
     def run() -> ForwardRecord:
-        with lab.restored() as model:
-            return traced_forward(model, probe_batch(lab))
+        batch = probe_batch(lab)  # shared work inside the block would cost a copy of the weights
+        with lab.restored(keeps_graph=True) as model:
+            return traced_forward(model, batch)
 
     return lab.once("training pass", run, per_weights=True)
 
 
 def training_step(lab: Lab) -> StepRecord:
     def run() -> StepRecord:
-        with lab.restored() as model:
-            return traced_step(model, probe_batch(lab))
+        batch = probe_batch(lab)
+        with lab.restored(keeps_graph=True) as model:
+            return traced_step(model, batch)
 
     return lab.once("training step", run, per_weights=True)
 

@@ -84,7 +84,9 @@ class ScalingWatch(TorchFunctionMode):
         return result
 
     def _add(self, shift: _Shift, divisor: NDArray[Any], result: Tensor) -> None:
-        mean, std = np.broadcast_arrays(shift.mean, divisor)
+        mean, std = (
+            (shift.mean, divisor) if shift.mean.shape == divisor.shape else np.broadcast_arrays(shift.mean, divisor)
+        )
         if mean.size <= _MOST_CHANNELS and math.isfinite(mean.sum() + std.sum()):
             constants = mean.shape, mean.tobytes(), std.tobytes()
             scaling = Scaling(mean, std, shift.given, result.detach().cpu().clone(), user_line(), self._chain)

@@ -74,7 +74,11 @@ def watching(thawed: Collection[Hashable] = (), seed: int = 0) -> Iterator[Start
 
     stand_ins = {"default_rng": (default_rng, new_generator), "RandomState": (legacy, Legacy("RandomState", (), {}))}
     # A module that did `from numpy.random import default_rng` has its own reference. NumPy's insides keep theirs.
-    namespaces = {name: vars(module) for name, module in list(sys.modules.items()) if type(module) is ModuleType}
+    namespaces = {
+        name: names
+        for name, module in sys.modules.copy().items()
+        if type(module) is ModuleType and ("default_rng" in (names := module.__dict__) or "RandomState" in names)
+    }
     with contextlib.ExitStack() as patches:
         patches.enter_context(patch.object(random.Random, "seed", seed_python))
         for name, (real, stand_in) in stand_ins.items():

@@ -7,8 +7,7 @@ import random
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from functools import partial
-from itertools import chain
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,10 +17,12 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from pytest_noether.recording.internals import gradient_hooks
+from pytest_noether.recording.internals import gradient_hooks, version_rewinder
 
 _LARGE = 4096
-"""A container of more items is data, such as a vocabulary. A quick look compares so many values of a parameter."""
+"""A container of more items is data, such as a vocabulary."""
+_GLANCE = 512
+"""A quick look at a parameter of more than `_LARGE` values compares so many, each of which is a cache miss."""
 _NOT_STATE = (type, Dataset, DataLoader, BaseModel, logging.Logger)
 _NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
@@ -30,7 +31,8 @@ _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 class _SavedTensor:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self._data, self._values = tensor, tensor.data, tensor.detach().clone()
-        self._requires_grad, self._version = tensor.requires_grad, tensor._version
+        self._requires_grad = tensor.requires_grad
+        self._version, self._rewind = tensor._version, version_rewinder(tensor)
         self._grad = None if tensor.grad is None else tensor.grad.clone()
         self._hooks = [dict(hooks) for hooks in gradient_hooks(tensor)]
 
@@ -39,17 +41,26 @@ class _SavedTensor:
         now, saved = self._data, self._values
         if self.tensor._version != self._version or now.layout != torch.strided:
             return False
-        if quickly and isinstance(self.tensor, nn.Parameter) and now.is_contiguous():
-            now, saved = (each.view(-1)[:: now.numel() // _LARGE | 1] for each in (now, saved))
-        return torch.equal(now, saved)
+        return torch.equal(*self._glance) if quickly else torch.equal(now, saved)
 
-    def restore(self, *, quickly: bool) -> None:
+    @cached_property
+    def _glance(self) -> tuple[Tensor, Tensor]:
+        now, saved = self._data, self._values
+        if not isinstance(self.tensor, nn.Parameter) or now.numel() <= _LARGE or not now.is_contiguous():
+            return now, saved
+        stride = now.numel() // _GLANCE | 1
+        return now.view(-1)[::stride], saved.view(-1)[::stride].clone()
+
+    def restore(self, *, quickly: bool, rewinding: bool) -> None:
         tensor = self.tensor
         if not self._is_unchanged(quickly=quickly):  # an expanded or a read-only tensor cannot be written to
             self._data.copy_(self._values)
-            self._version = tensor._version
+            if rewinding:
+                self._rewind()
+            self._version, self._rewind = tensor._version, version_rewinder(tensor)
         for hooks, saved in zip(gradient_hooks(tensor), self._hooks, strict=True):
-            _refill(hooks, saved)
+            if hooks or saved:
+                _refill(hooks, saved)
         tensor.data = self._data
         tensor.grad = None if self._grad is None else self._grad.clone()
         tensor.requires_grad = self._requires_grad
@@ -98,13 +109,16 @@ class Snapshot:
         """Grows when a saved tensor of floats is changed in place, after which the graphs that used it are spent."""
         return sum(each.tensor._version for each in self._tensors if each.tensor.is_floating_point())
 
-    def restore(self, *, quickly: bool = False) -> None:
-        """With `quickly`, a write through `.data` to a few values of a large parameter may stay."""
+    def restore(self, *, quickly: bool = False, rewinding: bool = False) -> None:
+        """With `quickly`, a write through `.data` to a few values of a large parameter may stay.
+
+        With `rewinding`, the graphs from before the changes can be used again, in place of those from after them.
+        """
         for container, saved in self._containers:
             if container or saved:
                 _refill(container, saved)
         for tensor in self._tensors:
-            tensor.restore(quickly=quickly)
+            tensor.restore(quickly=quickly, rewinding=rewinding)
         for restore in self._others:
             restore()
 
@@ -113,9 +127,14 @@ def _attributes(value: Any) -> list[dict[str, Any]]:
     return [vars(value)] if type(value).__dictoffset__ else []
 
 
+def _holds_the_same(container: Any, saved: Any) -> bool:
+    if len(container) != len(saved) or any(map(operator.is_not, container, saved)):
+        return False
+    return not (isinstance(saved, dict) and any(map(operator.is_not, container.values(), saved.values())))
+
+
 def _refill(container: Any, saved: Any) -> None:
-    now, before = (chain(each, each.values()) if isinstance(each, dict) else each for each in (container, saved))
-    if len(container) != len(saved) or any(map(operator.is_not, now, before)):
+    if not _holds_the_same(container, saved):
         if isinstance(container, dict):  # a subclass may refuse changes, as a frozen config does
             kind: Any = OrderedDict if isinstance(container, OrderedDict) else dict
             kind.clear(container)

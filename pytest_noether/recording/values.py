@@ -1,5 +1,6 @@
 """The numbers inside samples, batches and outputs, and how to compare them."""
 
+import cmath
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -100,7 +101,13 @@ def gap(one: Tensor, other: Tensor) -> float:
     """The largest of `differences`; infinite if the shapes differ."""
     if one.shape != other.shape:
         return float("inf")
-    return 0.0 if torch.equal(one, other) else float(differences(one, other).max())
+    if torch.equal(one, other):
+        return 0.0
+    one, other = one.detach().double(), other.detach().double()
+    scales = [float(each.abs().max()) for each in (one, other)]
+    if all(scale < _FILL for scale in scales):  # then there is no NaN either, and a fifth of the work will do
+        return float((one - other).abs_().max()) / max(*scales, 1e-30)
+    return float(differences(one, other).max())
 
 
 def close(one: Tensor, other: Tensor, at_least: float = 0.0) -> bool:
@@ -118,7 +125,7 @@ def changed(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> list[s
 def is_finite(tensor: Tensor) -> bool:
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
-    return bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all())
+    return cmath.isfinite(tensor.detach().sum().item()) or bool(tensor.isfinite().all())
 
 
 def is_binary(values: Tensor) -> bool:

@@ -113,14 +113,16 @@ def test_zeros_are_perturbed_unless_the_initial_weights_are_asked_for(lab):
     assert head(lab.shared_model()).all()
 
 
-def test_a_kept_graph_is_made_again_once_an_update_has_spent_it(lab):
+@pytest.mark.parametrize("keeps_graph", [False, True])
+def test_a_kept_graph_outlives_updates_or_is_made_again(lab, keeps_graph):
     def kept():
         return lab.once("step", lambda: lab.shared_model().step(lab.batch()), per_weights=True)
 
     first = kept()
     assert kept() is first
-    with lab.restored() as model:
+    with lab.restored(keeps_graph=keeps_graph) as model:
         losses_while_training(lab, model)
+    assert keeps_graph or kept() is first
     assert lab.shared_model().gradients(kept())
 
 

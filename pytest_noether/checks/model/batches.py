@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from noether_base import tree
-from pytest_noether.analysis.influence import influence
+from pytest_noether.analysis.influence import agree_exactly, influence
 from pytest_noether.analysis.layout import Joined, holds, holds_rows_elsewhere, pieces, unpadded
 from pytest_noether.analysis.padding import window_reach
 from pytest_noether.analysis.recollation import SteadyBatches
@@ -43,12 +43,15 @@ class _Samples:
     def __init__(self, lab: Lab) -> None:
         self._lab, self.batches, self._rounding = lab, SteadyBatches(lab, lab.effort(8, 4)), passes.rounding(lab)
         self.positions, first = self.batches.positions, self.batches.positions[0]
-        self._is_random = any(op.name in traits.RANDOM for op in passes.eval_pass(lab).trace.ops) or bool(
-            influence([1], lambda seed: self.outputs((first, first), seed), unchanged=0, rounding=self._rounding)
-        )
         self._remembered = cache(self.outputs)
+        under_seed = partial(self.outputs, (first, first))
+        pair = under_seed(0)
+        self._is_random = any(op.name in traits.RANDOM for op in passes.eval_pass(lab).trace.ops) or (
+            not agree_exactly(pair, under_seed(1))
+            and bool(influence([1], under_seed, unchanged=0, rounding=self._rounding))
+        )
         self.alone = {position: self._remembered((position,)) for position in self.positions}
-        twice = Joined(self.outputs((first, first)), [self.alone[first]] * 2)
+        twice = Joined(pair, [self.alone[first]] * 2)
         self.axes = {
             name: axis
             for name, axis in twice.axes.items()

@@ -70,23 +70,20 @@ def registered(lab: Lab) -> str:
     Typical cause: layers in a plain list; `nn.Parameter(...).to(device)`; a layer built inside `forward`.
     Cannot see: layers in a branch that these batches do not take. A fixed filter wrapped in a Parameter only warns.
     """
-    built: set[nn.Module] = set()
-    with lab.restored() as model:
-        initial = dict(model.module.named_parameters())
-        first = _strangers(model, passes.traced_forward(model, passes.probe_batch(lab)))
-        if late := [name for name in model.trainable if name not in initial]:
-            hint = (
-                "The optimizer is built before the first forward pass, and will not hold them. Build them in __init__."
-            )
-            summary = f"{len(late)} parameters come into being during the forward pass"
-            raise Violation(summary, found=late, names=late, hint=hint)
-        if first:
+    model, run = lab.shared_model(), passes.training_pass(lab)
+    initial = dict(model.module.named_parameters())
+    if late := [name for name in run.parameters if name not in initial]:
+        hint = "The optimizer is built before the first forward pass, and will not hold them. Build them in __init__."
+        summary = f"{len(late)} parameters come into being during the forward pass"
+        raise Violation(summary, found=late, names=late, hint=hint)
+    if _strangers(model, run):  # two passes in a row tell those that last from those that are made anew
+        built: set[nn.Module] = set()
+        with lab.restored():
+            first = _strangers(model, passes.traced_forward(model, passes.probe_batch(lab)))
             with register_module_parameter_registration_hook(lambda layer, *_: built.add(layer)):
                 second = passes.traced_forward(model, passes.probe_batch(lab))
             _judge_strangers(first, _strangers(model, second), second, built - {*model.module.modules()})
-        total, trainable = (
-            sum(map(Tensor.numel, each)) for each in (model.module.parameters(), model.trainable.values())
-        )
+    total, trainable = (sum(map(Tensor.numel, each.values())) for each in (initial, model.trainable))
     return f"{total} parameters, {trainable} of them trainable"
 
 

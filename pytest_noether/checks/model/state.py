@@ -1,12 +1,13 @@
 """The model's state: what changes it, and what saves it."""
 
 import io
+from functools import partial
 
 import torch
 
 from noether_base.internals import hook_counts
 from pytest_noether.analysis.held import loose_tensors
-from pytest_noether.analysis.influence import influence
+from pytest_noether.analysis.influence import agree_exactly, influence
 from pytest_noether.engine.findings import NotApplicable, Violation
 from pytest_noether.engine.outline import has_components
 from pytest_noether.engine.registry import check
@@ -45,20 +46,23 @@ def steady_hooks(lab: Lab) -> str:
     Typical cause: `register_forward_hook` inside `forward`, with a handle that is never removed.
     Cannot see: global hooks, and lists of the model's own that grow.
     """
-    counts = []
+    batch = passes.probe_batch(lab)
     with lab.restored() as model:
-        for _ in range(3):  # the first pass may set hooks up
-            with Tap(model, batch := passes.probe_batch(lab)):
+
+        def after_a_pass() -> dict[str, int]:
+            with Tap(model, batch):
                 model.forward(model.place(batch))
-            counts.append(hook_counts(model.module))
-    first, second, third = counts
+            return hook_counts(model.module)
+
+        first, second = after_a_pass(), after_a_pass()  # the first pass may set hooks up
+        third = second if second == first else after_a_pass()
     if growing := [name for name, count in first.items() if count < second.get(name, 0) < third.get(name, 0)]:
         raise Violation(
             f"every forward pass leaves another hook on {growing[0] or 'the model'}",
             found=growing[1:],
             hint="Each runs in all later passes, and keeps its tensors. Register it once, or remove its handle.",
         )
-    return f"{sum(third.values())} hooks after {len(counts)} passes"
+    return f"a steady {sum(third.values())} hooks"
 
 
 @check("model", when=has_components, after=["model::registered", "model::repeatable", "model::stateless"])
@@ -77,8 +81,9 @@ def reloads(lab: Lab) -> str:
             torch.save(state, file := io.BytesIO())
             state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
         fresh.module.load_state_dict(state)
-        passes.evaluate(fresh, batch)  # what it raises is a failure: loading is real use
-        if found := influence([fresh], lambda each: passes.outputs(each, batch), unchanged=model, rounding=rounding):
+        outputs = partial(passes.outputs, batch=batch)
+        is_same = agree_exactly(outputs(fresh), outputs(model))  # an exception is a failure: loading is real use
+        if not is_same and (found := influence([fresh], outputs, unchanged=model, rounding=rounding)):
             raise Violation(
                 f"after loading the state_dict, a fresh model gives another {next(iter(found.moved))!r}",
                 found=[f"{name} differs and is not saved" for name in _unsaved(model, fresh)],

@@ -23,8 +23,8 @@ def _frozen_copies(lab: Lab, model: Trainable) -> dict[str, str]:
     frozen = {name: p for name, p in model.module.named_parameters() if not p.requires_grad and p.ndim > 1}
     copies = {
         name: other
-        for name, copy in frozen.items()
         for other, original in model.trainable.items()
+        for name, copy in frozen.items()
         if copy.dtype == original.dtype and torch.equal(copy, original)
     }
     ops = passes.traced_step(model, passes.probe_batch(lab)).ops if copies else []

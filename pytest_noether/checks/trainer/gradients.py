@@ -120,10 +120,11 @@ def gradient_coverage(lab: Lab) -> str:
         summary = f"the loss is finite, but the gradients of {len(trial.bad_gradients)} parameters are not"
         raise Violation(summary, found=[*trial.origin, *trial.bad_gradients], at=model.loss_key)
     # An empty parameter only tells a module its device.
-    idle = [name for name in trial.trainable if not trial.active[name] and model.trainable[name].numel()]
+    parameters = model.trainable
+    idle = [name for name in trial.trainable if not trial.active[name] and parameters[name].numel()]
     if idle and model.owns_optimizers:  # what no optimizer holds, such as an averaged copy, is not meant to train
         held = losses.held_by(model.optimizers)
-        idle = [name for name in idle if name in trial.sizes or model.trainable[name] in held]
+        idle = [name for name in idle if name in trial.sizes or parameters[name] in held]
     idle = idle and _unexcused(lab, trial, idle)
     unreached, zero = ([name for name in idle if (name in trial.sizes) is is_reached] for is_reached in (False, True))
     if zero and not trial.active:
