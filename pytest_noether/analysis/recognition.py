@@ -19,7 +19,7 @@ from pytest_noether.lab import Lab
 from pytest_noether.recording.paging import scanning
 from pytest_noether.recording.passes import stated_roles
 from pytest_noether.recording.samples import Pool, describe_indices, is_text, original_index
-from pytest_noether.recording.values import as_tensor, changed, digest, variety
+from pytest_noether.recording.values import as_array, as_tensor, changed, digest, variety
 
 _NEAR, NEAR_BY_CHANCE = 0.4, 0.05
 """A twin is within this share of the distance between close neighbours, as some are by chance on a curve."""
@@ -32,8 +32,8 @@ _TIMES_THE_POOL, _MOST_BYTES = 16, 2**30
 _MEETINGS = 500
 """How many samples the two readings would have in common if one split were a part of the other. An overlap of a few
 percent is then still seen a few dozen times."""
-_PLAIN = 2
-"""The most different values in a plain state, such as all zeros or a mask."""
+_PLAIN, _GLANCE = 2, 8
+"""The most different values in a plain state, such as all zeros or a mask. Most others show more in their first few."""
 
 
 class Digests:
@@ -95,7 +95,9 @@ def identify(leaves: Mapping[str, Any], names: Collection[str]) -> dict[str, Has
 
 def _is_varied(leaf: Any) -> bool:
     tensor = as_tensor(leaf)
-    return tensor is not None and variety(tensor) > _PLAIN
+    if tensor is None or tensor.numel() <= _PLAIN:
+        return False
+    return len(set(as_array(tensor).flat[:_GLANCE].tolist())) > _PLAIN or variety(tensor) > _PLAIN
 
 
 def of_pool(lab: Lab, pool: Pool) -> Digests:

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Hashable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -38,8 +39,9 @@ class Forks:
         self._control, theirs = Pipe()
         # On a new thread, the fork has a short stack and no OpenMP pool whose threads are gone.
         thread = threading.Thread(target=self._fork, args=(theirs,))
-        thread.start()
-        thread.join()
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the other thread only waits
+            thread.start()
+            thread.join()
         theirs.close()
 
     def _fork(self, control: Connection) -> None:

@@ -1,14 +1,17 @@
 """The process behind `--noether-watch`: wait for a save, work out which suites it affects, and run those."""
 
 import contextlib
+import gc
 import glob
 import importlib.util
 import os
 import signal
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from types import FrameType
+from typing import Any
 
 import watchfiles
 
@@ -156,8 +159,11 @@ def _watch(project: dict[str, Any], scratch: Path) -> None:
         only = dependencies.affected_by(saved) if saved else []
 
 
-def _interrupt(*_: object) -> NoReturn:
+def _interrupt(number: int, frame: FrameType | None) -> None:
     """Once only: Ctrl-C reaches this process from the terminal, and again from its parent."""
+    if frame and any(frame.f_code is getattr(each, "__code__", None) for each in gc.callbacks):
+        threading.Timer(0.01, os.kill, (os.getpid(), number)).start()  # there, Python would print it and go on
+        return
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, lambda *_: None)
     raise KeyboardInterrupt
