@@ -4,6 +4,7 @@ from pathlib import Path
 
 from benchmarks.speed.bench import Bench
 from benchmarks.speed.environments import prepare
+from benchmarks.speed.interfaces import interfaces
 from benchmarks.speed.measures import (
     bare_loop,
     cold,
@@ -18,7 +19,7 @@ from benchmarks.speed.measures import (
 from benchmarks.speed.real_sizes import keys, large_samples, pretrained, reduced_depth
 
 _SMALL = (repository, watch, cold, script, tutorial, training, bare_loop)
-_LARGE = (pretrained, large_samples, keys, reduced_depth, large_model, scaling)
+_LARGE = (pretrained, large_samples, keys, reduced_depth, large_model, scaling, interfaces)
 MEASURES = {each.__name__: each for each in (*_SMALL, *_LARGE)}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.speed")

@@ -1,6 +1,11 @@
 """What every measure is given."""
 
-from collections.abc import Callable
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -9,6 +14,7 @@ from benchmarks.speed.environments import Environment
 from benchmarks.speed.projects import CONFIG, Shape, small_shapes, write_project
 
 PYTEST = ("pytest", "-q", "-p", "no:cacheprovider")
+_SUMMARY = re.compile(r"\d+ passed.* in [\d.]+s")
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,28 @@ class Bench:
 
     def peer_run(self, folder: Path) -> float:
         return self.peer.run(folder, "noether-development", "--hp", CONFIG).seconds
+
+    @contextmanager
+    def watching(self, source: Path, *arguments: str) -> Iterator[Callable[[], float]]:
+        """A function that saves a file under `--noether-watch`, and returns the seconds until the result."""
+        command = self.ours.command(*PYTEST, "--noether-watch", *arguments)
+        with subprocess.Popen(command, cwd=source.parent, stdout=subprocess.PIPE, text=True) as process:
+            results = filter(_SUMMARY.search, process.stdout or ())
+
+            def save() -> float:
+                time.sleep(1)
+                start = time.perf_counter()
+                with source.open("a") as file:
+                    file.write("# saved\n")
+                next(results)
+                return time.perf_counter() - start
+
+            try:
+                next(results)
+                save()  # by then the project's libraries are warm
+                yield save
+            finally:
+                process.send_signal(signal.SIGINT)
 
     def paired(self, one: Callable[[], float], other: Callable[[], float]) -> tuple[float, float, float]:
         """The median of each and of their ratio, over runs that take turns, after one of each to fill the caches."""

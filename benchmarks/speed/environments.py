@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PEER, FIRST_RELEASE = "emmiai-noether==2026.4.0", "c792f5f"
-_LIBRARIES = ("torchvision", "transformers", "peft", "hypothesis")
+_LIBRARIES = ("torchvision", "transformers", "peft", "lightning", "pytest-xdist", "hypothesis")
 """The first release needs the last."""
 _ROOT = Path(__file__).parents[2]
 
@@ -66,12 +66,11 @@ def prepare(python: str) -> tuple[Environment, Environment]:
     """The peer's environment and ours, built on first use. Ours follows the checkout."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # both sides keep their bytecode, as Python does by default
     peer, ours = with_peer(".venv-peer", python, "--compile-bytecode"), Environment(_ROOT / ".venv-bench")
-    if not (ours.folder / "bin/noether-train").exists():
-        script = "import importlib.metadata as m; print(*(f'{n}=={m.version(n)}' for n in ('torch', 'numpy')))"
-        pins = peer.run(_ROOT, "python", "-c", script).output.split()
-        uv("venv", "--clear", "--python", python, ours.folder)
-        wanted = (*pins, *_LIBRARIES, "--editable", f"{_ROOT}[watch]")
-        uv("pip", "install", "--compile-bytecode", "--python", ours.folder, *wanted)
+    script = "import importlib.metadata as m; print(*(f'{n}=={m.version(n)}' for n in ('torch', 'numpy')))"
+    pins = peer.run(_ROOT, "python", "-c", script).output.split()
+    uv("venv", "--allow-existing", "--python", python, ours.folder)
+    wanted = (*pins, *_LIBRARIES, "--editable", f"{_ROOT}[watch,report]")
+    uv("pip", "install", "--compile-bytecode", "--python", ours.folder, *wanted)
     return peer, ours
 
 

@@ -1,10 +1,6 @@
 """The measures of small projects and of training. Each yields lines of text."""
 
-import re
 import shutil
-import signal
-import subprocess
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +11,6 @@ from benchmarks.speed.projects import CONFIG, Shape, small_shapes
 
 CONFIGS = 50
 _ON_THE_CPU = ("+seed=1", '+devices="0"', "+accelerator=cpu")
-_SUMMARY = re.compile(r"\d+ passed.* in [\d.]+s")
 
 
 def repository(bench: Bench) -> Iterator[str]:
@@ -27,28 +22,15 @@ def repository(bench: Bench) -> Iterator[str]:
     )
     peer = sum(map(bench.peer_run, folders))
     yield f"{CONFIGS} configs: {faster(peer, plain, peer / plain, 10)}"
+    spread = bench.ours.run(root, *PYTEST, "-n", 2).seconds
+    yield f"{CONFIGS} configs with -n 2: {faster(peer, spread, peer / spread, 10)}"
     yield f"smoke stage: {(smoke - plain) / peer:.2f} of a peer run per config (target below 0.5)"
 
 
 def watch(bench: Bench) -> Iterator[str]:
     folder = bench.project("watch", small_shapes(1)[0])
-    command = bench.ours.command(*PYTEST, "--noether-watch")
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
-        results = filter(_SUMMARY.search, process.stdout or ())
-
-        def save() -> float:
-            time.sleep(1)
-            start = time.perf_counter()
-            with (folder / "clouds.py").open("a") as source:
-                source.write("# saved\n")
-            next(results)
-            return time.perf_counter() - start
-
-        try:
-            next(results)
-            yield f"save to result: {faster(*bench.paired(lambda: bench.peer_run(folder), save), 5)}"
-        finally:
-            process.send_signal(signal.SIGINT)
+    with bench.watching(folder / "clouds.py") as save:
+        yield f"save to result: {faster(*bench.paired(lambda: bench.peer_run(folder), save), 5)}"
 
 
 def cold(bench: Bench) -> Iterator[str]:

@@ -1,0 +1,1 @@
+script: script.py 10 1000000
