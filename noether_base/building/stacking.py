@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data._utils.collate import collate, default_collate_fn_map  # both are documented
 
 from noether_base import tree
 from noether_base.containers import graphs, tensordicts
 from noether_base.data_errors import DataError, MissingKeyError
+
+BY_VALUE = 2**16
+"""Bytes. A loader worker sends a tensor up to this size through its pipe."""
 
 
 def stack(values: Sequence[Any], name: str = "") -> Any:
@@ -18,7 +22,7 @@ def stack(values: Sequence[Any], name: str = "") -> Any:
     if graphs.is_graph(values[0]):
         return graphs.join(values)
     try:
-        return torch.stack(list(values)) if tensordicts.is_tensordict(values[0]) else default_collate(list(values))
+        return torch.stack(list(values)) if tensordicts.is_tensordict(values[0]) else _collate(list(values))
     except (KeyError, RuntimeError, TypeError) as error:
         if all(value is None for value in values):
             return None
@@ -26,6 +30,19 @@ def stack(values: Sequence[Any], name: str = "") -> Any:
         if is_labelled or any(tree.children(value) is None for value in values):
             raise DataError(_explain(values, name, error)) from None
     return _stack_parts(values, name)
+
+
+def _collate(values: list[Any]) -> Any:
+    """In a loader worker torch stacks into new shared memory, which takes longer than reading a small batch."""
+    if get_worker_info() is None:
+        return default_collate(values)
+    return collate(values, collate_fn_map=default_collate_fn_map | {torch.Tensor: _stack_tensors})
+
+
+def _stack_tensors(values: list[torch.Tensor], **options: Any) -> Any:
+    first = values[0]
+    is_small = first.layout == torch.strided and not first.is_nested and first.nbytes * len(values) <= BY_VALUE
+    return torch.stack(values) if is_small else default_collate_fn_map[torch.Tensor](values, **options)
 
 
 def _stack_parts(values: Sequence[Any], name: str) -> Any:

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from noether.training.feeds.reading import BatchReader, Loaded, Request
+from noether_base.building.stacking import BY_VALUE
 from noether_base.internals import portable_error
 
 _GROUP_SECONDS, _LARGEST_GROUP = 0.01, 128
 """Of reading, and in batches."""
-_BY_VALUE = 2**16
-"""Bytes."""
 _NUMPY_DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
@@ -28,7 +27,7 @@ class _Pickler(ForkingPickler):
         if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or vars(value):
             return NotImplemented
         is_plain = value.is_cpu and value.dtype in _NUMPY_DTYPES and value.is_contiguous() and not value.requires_grad
-        if not (is_plain and 0 < value.nbytes <= _BY_VALUE) or value.is_neg():
+        if not (is_plain and 0 < value.nbytes <= BY_VALUE) or value.is_neg():
             return NotImplemented
         return _tensor_of, (bytearray(value.numpy().data), _NUMPY_DTYPES.index(value.dtype), tuple(value.shape))
 
