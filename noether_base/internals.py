@@ -14,6 +14,11 @@ def portable_error(where: str) -> Any:
     return sys.modules["torch._utils"].ExceptionWrapper(where=where)
 
 
+def version_of(tensor: Any) -> int:
+    """Grows when the tensor is changed in place. One from inference mode keeps no count."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def stop_loader_workers(batches: Any) -> None:
     """End the workers of a DataLoader's iterator now, even those that are stuck or ignore SIGTERM.
 

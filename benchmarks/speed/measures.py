@@ -95,8 +95,10 @@ def tutorial(bench: Bench) -> Iterator[str]:
         return (long - short) / 12
 
     best = min((f"+num_workers={count}" for count in range(3)), key=lambda workers: per_epoch(bench.peer, workers))
-    times = bench.paired(lambda: per_epoch(bench.peer, best), lambda: per_epoch(bench.ours))
-    yield f"an epoch of the published tutorial, the peer with {best}: {faster(*times, 2.5)}"
+    for ours in ((), ("+num_workers=1",)):
+        times = bench.paired(lambda: per_epoch(bench.peer, best), lambda o=ours: per_epoch(bench.ours, *o))
+        sides = f"the peer with {best} and ours with {' '.join(ours) or 'its default'}"
+        yield f"an epoch of the published tutorial, {sides}: {faster(*times, 2.5)}"
 
 
 def _bare(bench: Bench, shape: Shape) -> Usage:

@@ -3,6 +3,7 @@ import os
 import sys
 from itertools import count, islice
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -11,7 +12,7 @@ from noether.runs.paths import PathProvider
 from noether.training.feeds.order import shuffled
 from noether_base.errors import NoetherError, NoetherWarning
 from noether_base.internals import stop_loader_workers
-from tests.training.parts import HERE, Clouds, CloudsConfig, assert_same, callback, config, run
+from tests.training.parts import HERE, Clouds, CloudsConfig, assert_same, build, callback, config, run
 
 can_use_workers = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2,
@@ -57,6 +58,48 @@ def test_the_number_of_workers_changes_nothing():
     alone, expected = run(values, num_workers=0)
     assert_same(model, expected)
     assert trainer.callbacks[0].draws == alone.callbacks[0].draws
+    assert not multiprocessing.active_children()
+
+
+class Curriculum(Clouds):
+    by_class = 0
+
+    def __init__(self, config: CloudsConfig):
+        super().__init__(config)
+        self.level, self.options, self.array, self.tensor = 0, {"levels": [0]}, np.zeros(10**5), torch.zeros(3)
+
+    def getitem_id(self, idx):
+        return self.tensor[:1] + self.level + self.by_class + self.options["levels"][-1] + self.array[idx]
+
+
+HARDER = {
+    "attribute": lambda data: setattr(data, "level", data.level + 1),
+    "class": lambda data: setattr(Curriculum, "by_class", Curriculum.by_class + 1),
+    "nested": lambda data: data.options["levels"].append(len(data.options["levels"])),
+    "array": lambda data: np.add(data.array, 1, out=data.array),
+    "tensor": lambda data: data.tensor.add_(1),
+    "nothing": lambda data: None,
+}
+
+
+@pytest.mark.parametrize(("change", "every"), [*((name, 14) for name in HARDER), ("attribute", 1)])
+def test_workers_follow_a_change_of_the_dataset(change, every, monkeypatch):
+    monkeypatch.setattr(Curriculum, "by_class", 0)
+    trainer, model = build(config(data={"kind": f"{__name__}.Curriculum"}, max_updates=30), num_workers=1)
+    dataset, update = trainer.data_container.datasets["train"], trainer.update
+
+    def update_and_change(*arguments):
+        if (trainer.update_counter.update + 1) % every == 0:
+            HARDER[change](dataset)
+        return update(*arguments)
+
+    trainer.update = update_and_change
+    trainer.train(model)
+    batches = trainer.callbacks[-1].batches
+    assert [int(batch["id"][0]) for batch in batches] == [at // every * (change != "nothing") for at in range(30)]
+    readers = {int(batch["pid"][0]) for batch in batches}
+    assert len(readers - {os.getpid()}) == (1 if change == "nothing" else 3)
+    assert (os.getpid() in readers) == (every == 1)
     assert not multiprocessing.active_children()
 
 

@@ -162,7 +162,7 @@ class Feeds:
         starts = everything[::batch_size][ranks.rank :: ranks.size]
         requests = (Request(start, everything[start : start + batch_size]) for start in starts)
         reader = BatchReader(dataset, seed, per_sample=False)
-        with closing(self._loader.load(reader, requests, len(starts))) as batches:
+        with closing(self._loader.load(reader, requests, len(starts), is_one_pass=True)) as batches:
             yield from ((loaded.batch, loaded.samples) for loaded in batches)
 
     def _streamed_pass(self, key: str, batch_size: int, seed: int) -> Generator[tuple[Any, int], None, None]:

@@ -90,7 +90,7 @@ class BatchReader(torch.utils.data.Dataset[Loaded]):
     """With `per_sample`, randomness in the dataset and in sample processors does not depend on the batch's bounds."""
 
     def __init__(self, dataset: Any, seed: int, *, per_sample: bool) -> None:
-        self._dataset, self._pipeline, self._seed = dataset, dataset.pipeline, seed
+        self.dataset, self._pipeline, self._seed = dataset, dataset.pipeline, seed
         self._read_one: _PerSample | None = None
         # The probe waits for the first request, so that files which a dataset opens lazily are opened in the worker.
         self._random_steps: list[_PerSample] | None = None if per_sample else []
@@ -106,7 +106,7 @@ class BatchReader(torch.utils.data.Dataset[Loaded]):
     def _read(self, request: Request) -> Loaded:
         if self._random_steps is None:
             self._random_steps = self._find_random_steps()
-        dataset, start = self._dataset, perf_counter()
+        dataset, start = self.dataset, perf_counter()
         seed_all(derive_seed(self._seed, request.position))
         for step in self._random_steps:
             step.position = request.position
@@ -121,8 +121,8 @@ class BatchReader(torch.utils.data.Dataset[Loaded]):
         return Loaded(batch, len(request.indices), read - start, perf_counter() - read)
 
     def _find_random_steps(self) -> list[_PerSample]:
-        read_one = _PerSample(self._dataset.__getitem__, derive_seed(self._seed, "read"))
-        samples = [read_one(index) for index in range(min(_SAMPLES_TO_PROBE, len(self._dataset)))]
+        read_one = _PerSample(self.dataset.__getitem__, derive_seed(self._seed, "read"))
+        samples = [read_one(index) for index in range(min(_SAMPLES_TO_PROBE, len(self.dataset)))]
         self._read_one = read_one if read_one.seeders else None
         steps: list[_PerSample] = []
         if type(self._pipeline).__call__ is MultiStagePipeline.__call__:

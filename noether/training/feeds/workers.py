@@ -6,8 +6,9 @@ import os
 import signal
 import sys
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 from time import perf_counter
 
@@ -15,6 +16,7 @@ import torch
 
 from noether.runs.interrupts import SIGNALS
 from noether.runs.ranks import local_size
+from noether.training.feeds.changes import Changes
 from noether.training.feeds.handover import Handover
 from noether.training.feeds.reading import BatchReader, Loaded, Request
 from noether_base.internals import stop_loader_workers
@@ -26,6 +28,7 @@ _HANDOVER_SECONDS = 0.003
 """Roughly what it costs to get a batch from a worker."""
 _NEGLIGIBLE_SHARE = 0.05  # of the time that a batch takes to use
 _WORTHWHILE_SECONDS = 2.0  # of reading that is still to come; less does not pay for starting workers
+_MOST_QUICK_CHANGES = 3  # in a row; to start workers so often takes longer than reading
 _MAX_WORKERS = 16  # each holds batches in memory
 
 
@@ -38,15 +41,37 @@ class Loader:
     opened_files: bool = False
     """Whether reading in this process has left files open. Forked workers would share their offsets."""
 
-    def load(self, reader: BatchReader, requests: Iterator[Request], expected: int) -> Generator[Loaded, None, None]:
-        """Answer the requests in order. About `expected` of them will be needed."""
-        workers = self.workers
+    def load(
+        self, reader: BatchReader, requests: Iterator[Request], expected: int, *, is_one_pass: bool = False
+    ) -> Generator[Loaded, None, None]:
+        """Answer the requests in order. About `expected` of them will be needed.
+
+        Workers hold copies of the dataset, so they start again when it has been changed, unless they serve one pass.
+        """
+        workers, quick_changes = self.workers, 0
         # Elsewhere workers are spawned, which asks of the user's code that it can be pickled and imported again.
         if workers is None and sys.platform == "linux":
             workers = yield from self._trial(reader, requests, expected)
-        if not workers:
-            yield from map(reader.__getitem__, requests)
-            return
+        while workers:
+            changes, served = None if is_one_pass else Changes(reader.dataset), 0
+            asked, requests = tee(requests)  # the second keeps those that have not been answered
+            with closing(self._from_workers(reader, asked, workers)) as answers:
+                for served, loaded in enumerate(answers, 1):  # noqa: B007
+                    next(requests)
+                    yield loaded
+                    if changes:
+                        break
+                else:
+                    return
+            quick_changes = quick_changes + 1 if served < _TRIAL_BATCHES else 0
+            if quick_changes == _MOST_QUICK_CHANGES:
+                logger.info("the dataset keeps being changed, which workers do not see, so this process reads it")
+                break
+        yield from map(reader.__getitem__, requests)
+
+    def _from_workers(
+        self, reader: BatchReader, requests: Iterator[Request], workers: int
+    ) -> Generator[Loaded, None, None]:
         handover = Handover(reader)
         parcels = iter(
             torch.utils.data.DataLoader(
