@@ -17,9 +17,10 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Idle OpenMP threads that spin would take the core of the other worker.
 test: lint
 	$(BIN)/pytest configs/ --noether-train-smoke --noether-strict
-	$(BIN)/pytest tests/ -n 2 --dist loadfile
+	GOMP_SPINCOUNT=1000 $(BIN)/pytest tests/ -n 2 --dist loadfile
 
 test-cuda: .venv-cuda/dev.stamp
 	@echo "GPU: $(if $(SIMULATED),simulated,real)"

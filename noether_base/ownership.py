@@ -49,7 +49,8 @@ def is_user_file(filename: str) -> bool:
 
 def file_of(module: object) -> str | None:
     file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module would import on any other access
-    return file if isinstance(file, str) and Path(file).is_absolute() else None  # torch.ops claims to be `_ops.py`
+    # torch.ops claims to be `_ops.py`. pathlib is too slow for every loaded module.
+    return file if isinstance(file, str) and os.path.isabs(file) else None  # noqa: PTH117
 
 
 def user_module_files() -> set[str]:

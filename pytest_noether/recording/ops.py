@@ -19,6 +19,9 @@ from pytest_noether.recording.binding import bind, name_of
 from pytest_noether.recording.layers import ForwardTap
 from pytest_noether.recording.traits import KEEPS_VALUES
 
+_HOLD_NO_TENSORS = frozenset(map(type, (None, ..., 0, 0.0, False, "", slice(0), torch.Size(), torch.float32)))
+"""The usual other arguments, which need not be searched."""
+
 
 class RecorderError(Exception):
     """A fault in the recorder's own bookkeeping. It is raised after the recorded code, which never sees it."""
@@ -26,9 +29,17 @@ class RecorderError(Exception):
 
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors among an operation's arguments or results."""
-    if isinstance(value, tuple | list | dict):
-        return list(tree.tensors(value).values())
-    return [value] if isinstance(value, Tensor) else []
+    if isinstance(value, Tensor):
+        return [value]
+    if not isinstance(value, tuple | list | dict):
+        return []
+    found = []
+    for each in value.values() if isinstance(value, dict) else value:
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif type(each) not in _HOLD_NO_TENSORS:
+            found += tensors_in(each) if type(each) in (tuple, list, dict) else tree.tensors(each).values()
+    return found
 
 
 def user_line() -> str:

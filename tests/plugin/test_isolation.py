@@ -170,6 +170,7 @@ def test_the_new_precision_flags_break_no_config(project):
 
 @pytest.mark.parametrize(("policy", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")])
 def test_idle_threads_soon_sleep_unless_the_user_has_a_policy(project, monkeypatch, policy, spins):
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
     for name, value in {"OMP_DISPLAY_ENV": "verbose", **policy}.items():
         monkeypatch.setenv(name, value)
     project.add(data_init="assert 'GOMP_SPINCOUNT' not in os.environ")
