@@ -1,11 +1,15 @@
+import contextlib
 import multiprocessing
 import os
 import sys
+import weakref
 from itertools import count, islice
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from noether.runs.paths import PathProvider
@@ -67,6 +71,9 @@ class Curriculum(Clouds):
     def __init__(self, config: CloudsConfig):
         super().__init__(config)
         self.level, self.options, self.array, self.tensor = 0, {"levels": [0]}, np.zeros(10**5), torch.zeros(3)
+        self.generator = self.generator if config.own_generator else None
+        self.rows = [(torch.zeros(1), np.zeros(1)) for _ in range(200)]
+        self.odd = [nn.LazyLinear(1), weakref.proxy(nn.Identity()), np.array(["long" * 9] * 900, dtype="T")]
 
     def getitem_id(self, idx):
         return self.tensor[:1] + self.level + self.by_class + self.options["levels"][-1] + self.array[idx]
@@ -78,29 +85,52 @@ HARDER = {
     "nested": lambda data: data.options["levels"].append(len(data.options["levels"])),
     "array": lambda data: np.add(data.array, 1, out=data.array),
     "tensor": lambda data: data.tensor.add_(1),
-    "nothing": lambda data: None,
 }
 
 
-@pytest.mark.parametrize(("change", "every"), [*((name, 14) for name in HARDER), ("attribute", 1)])
-def test_workers_follow_a_change_of_the_dataset(change, every, monkeypatch):
-    monkeypatch.setattr(Curriculum, "by_class", 0)
-    trainer, model = build(config(data={"kind": f"{__name__}.Curriculum"}, max_updates=30), num_workers=1)
+def changed_in_training(change, every, **data):
+    """The level of each batch, the number of workers that have read, and whether this process has."""
+    trainer, model = build(config(data={"kind": f"{__name__}.Curriculum", **data}, max_updates=30), num_workers=1)
     dataset, update = trainer.data_container.datasets["train"], trainer.update
 
     def update_and_change(*arguments):
         if (trainer.update_counter.update + 1) % every == 0:
-            HARDER[change](dataset)
+            change(dataset)
         return update(*arguments)
 
     trainer.update = update_and_change
     trainer.train(model)
-    batches = trainer.callbacks[-1].batches
-    assert [int(batch["id"][0]) for batch in batches] == [at // every * (change != "nothing") for at in range(30)]
-    readers = {int(batch["pid"][0]) for batch in batches}
-    assert len(readers - {os.getpid()}) == (1 if change == "nothing" else 3)
-    assert (os.getpid() in readers) == (every == 1)
     assert not multiprocessing.active_children()
+    levels, readers = ([int(batch[key][0]) for batch in trainer.callbacks[-1].batches] for key in ("id", "pid"))
+    return levels, len({*readers} - {os.getpid()}), os.getpid() in readers
+
+
+STEPS = [0] * 14 + [1] * 14 + [2] * 2
+
+
+@pytest.mark.parametrize("change", HARDER.values(), ids=HARDER)
+def test_workers_start_again_after_a_change_of_the_dataset(change, monkeypatch):
+    monkeypatch.setattr(Curriculum, "by_class", 0)
+    assert changed_in_training(change, 14) == (STEPS, 3, False)
+
+
+def test_workers_stay_without_a_change():
+    assert changed_in_training(lambda data: data[0], 14) == ([0] * 30, 1, False)
+
+
+def test_this_process_reads_where_new_workers_would_not_do():
+    assert changed_in_training(HARDER["attribute"], 1) == (list(range(30)), 3, True)
+    assert changed_in_training(HARDER["attribute"], 14, own_generator=True) == (STEPS, 1, True)
+
+
+@can_use_workers
+def test_new_workers_inherit_no_file_that_a_change_has_opened():
+    with contextlib.ExitStack() as files:
+
+        def opens(data):
+            data.file, data.level = files.enter_context(Path(__file__).open()), data.level + 1
+
+        assert changed_in_training(opens, 14) == (STEPS, 1, True)
 
 
 class Slow(Clouds):

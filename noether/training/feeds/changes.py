@@ -1,6 +1,8 @@
 """Notice that a dataset has been changed, which its copies in loader workers would not show."""
 
+import random
 import sys
+from collections import deque
 from collections.abc import Collection
 from itertools import chain, islice
 from logging import Logger
@@ -9,20 +11,25 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch.nn import UninitializedBuffer, UninitializedParameter
 
 from noether_base.internals import version_of
 from noether_base.ownership import file_of, is_user_file
 
 _DEPTH, _MOST_HOLDERS, _ITEMS = 8, 512, 256
 """Limits on effort, since it is asked after each batch. Of a longer container or array it sees so many items."""
-_OPAQUE = (ModuleType, FunctionType, Logger, type)
+_PARTS = 32
+"""A longer container holds data, which is not looked into."""
+_OPAQUE = (ModuleType, FunctionType, Logger, type, UninitializedParameter, UninitializedBuffer)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 class Changes:
     """Watches the attributes of an object, of its class and of what it holds, for assignments and writes in place."""
 
     def __init__(self, root: object) -> None:
+        self.has_generator = False
         self._containers: list[Collection[Any]] = []
         self._arrays: list[Any] = []
         seen, level = set[int](), [root]
@@ -37,20 +44,25 @@ class Changes:
 
     def _watch(self, value: Any) -> list[Any]:
         """Returns what it holds."""
-        if isinstance(value, Tensor | np.ndarray):
+        kind = type(value)  # a proxy may raise when it is asked for its class
+        self.has_generator |= issubclass(kind, _GENERATORS)
+        if issubclass(kind, _OPAQUE):
+            return []
+        if issubclass(kind, torch.Tensor | np.ndarray):
             self._arrays.append(value)
             return []
-        held: list[Collection[Any]]
-        if isinstance(value, dict | list | tuple | set):
-            held = [dict.values(value) if isinstance(value, dict) else value]
-        else:
-            is_open = type(value).__dictoffset__ and not isinstance(value, _OPAQUE)
-            held = [vars(each).values() for each in (value, *filter(_is_users, type(value).__mro__))] if is_open else []
-        self._containers += held
-        return [item for each in held if len(each) <= _ITEMS for item in each]
+        if issubclass(kind, dict | list | tuple | set | deque):
+            self._containers.append(items := dict.values(value) if issubclass(kind, dict) else value)
+            return list(items) if len(items) <= _PARTS else []
+        owners = (value, *filter(_is_users, kind.__mro__)) if kind.__dictoffset__ else ()
+        self._containers += (attributes := [vars(each).values() for each in owners])
+        return list(chain.from_iterable(attributes))
 
-    def _look(self) -> tuple[list[Any], list[Any]]:
-        items = list(chain.from_iterable(islice(each, _ITEMS) for each in self._containers))
+    def _look(self) -> tuple[list[Any], object]:
+        try:
+            items = list(chain.from_iterable(islice(each, _ITEMS) for each in self._containers))
+        except RuntimeError:  # a thread is changing one just now
+            return [], object()
         return items, [*map(len, self._containers), *map(_contents, self._arrays)]
 
     def __bool__(self) -> bool:
@@ -65,7 +77,8 @@ def _is_users(kind: type) -> bool:
 
 
 def _contents(array: Any) -> object:
-    if isinstance(array, Tensor):
+    if isinstance(array, torch.Tensor):
         return version_of(array)
-    # A mapped file is left alone: the workers see it too.
-    return None if isinstance(array, np.memmap) else array.flat[:: array.size // _ITEMS | 1].tobytes()
+    if isinstance(array, np.memmap) or array.dtype.kind in "TV":  # workers see a file; these have no steady bytes
+        return None
+    return array.flat[:: array.size // _ITEMS | 1].tobytes()

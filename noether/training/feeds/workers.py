@@ -4,9 +4,10 @@ import logging
 import math
 import os
 import signal
+import stat
 import sys
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice, tee
 from pathlib import Path
@@ -52,8 +53,9 @@ class Loader:
         # Elsewhere workers are spawned, which asks of the user's code that it can be pickled and imported again.
         if workers is None and sys.platform == "linux":
             workers = yield from self._trial(reader, requests, expected)
+        files = _files_being_read()
         while workers:
-            changes, served = None if is_one_pass else Changes(reader.dataset), 0
+            changes, served = Changes(None if is_one_pass else reader.dataset), 0
             asked, requests = tee(requests)  # the second keeps those that have not been answered
             with closing(self._from_workers(reader, asked, workers)) as answers:
                 for served, loaded in enumerate(answers, 1):  # noqa: B007
@@ -64,8 +66,9 @@ class Loader:
                 else:
                     return
             quick_changes = quick_changes + 1 if served < _TRIAL_BATCHES else 0
-            if quick_changes == _MOST_QUICK_CHANGES:
-                logger.info("the dataset keeps being changed, which workers do not see, so this process reads it")
+            # New workers would repeat the draws of its generator, or share the offset of a file.
+            if quick_changes == _MOST_QUICK_CHANGES or changes.has_generator or _files_being_read() - files:
+                logger.info("the dataset has been changed, which its workers do not see, so this process reads it")
                 break
         yield from map(reader.__getitem__, requests)
 
@@ -127,6 +130,16 @@ class Loader:
 
 def _open_files() -> int:
     return sum(1 for _ in Path("/proc/self/fd").glob("*"))
+
+
+def _files_being_read() -> set[Path]:
+    """Only Linux lists them, and only there are workers forked. A link's permissions show how it was opened."""
+    found = set()
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):  # it has just been closed
+            if link.is_file() and not link.lstat().st_mode & stat.S_IWUSR:
+                found.add(link)
+    return found
 
 
 def _ignore_signals(_: int) -> None:

@@ -27,12 +27,12 @@ def distinct_units(lab: Lab) -> str:
     Typical cause: two layers in a row are filled with a constant, so their units stay equal for ever.
     Cannot see: layers in which only some units are the same.
     """
-    weights = {id(op.arguments["weight"]) for op in passes.training_pass(lab).inside if op.name in traits.WEIGHTED}
     with lab.restored(perturb_zeros=False) as model:
-        trainable = model.trainable
-        if not (names := [name for name, parameter in trainable.items() if id(parameter) in weights]):
+        run = passes.traced_forward(model, passes.probe_batch(lab))
+        weights = {id(op.arguments["weight"]) for op in run.inside if op.name in traits.WEIGHTED}
+        if not (names := [name for name, parameter in model.trainable.items() if id(parameter) in weights]):
             raise NotApplicable("the model has no trainable linear or convolutional layer")
-        if not (equal := [name for name in names if _has_equal_rows(trainable[name])]):
+        if not (equal := [name for name in names if _has_equal_rows(model.trainable[name])]):
             return f"the units of {len(names)} layers differ from the start"
         moved, parted = set[str](), set[str]()
         rule = stepping(model, torch.optim.Adam(model.trainable.values(), _LEARNING_RATE))
