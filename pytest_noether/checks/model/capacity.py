@@ -30,9 +30,10 @@ def distinct_units(lab: Lab) -> str:
     with lab.restored(perturb_zeros=False) as model:
         run = passes.traced_forward(model, passes.probe_batch(lab))
         weights = {id(op.arguments["weight"]) for op in run.inside if op.name in traits.WEIGHTED}
-        if not (names := [name for name, parameter in model.trainable.items() if id(parameter) in weights]):
+        trainable = run.parameters  # after a pass, since some models set their weights in the first
+        if not (names := [name for name, parameter in trainable.items() if id(parameter) in weights]):
             raise NotApplicable("the model has no trainable linear or convolutional layer")
-        if not (equal := [name for name in names if _has_equal_rows(model.trainable[name])]):
+        if not (equal := [name for name in names if _has_equal_rows(trainable[name])]):
             return f"the units of {len(names)} layers differ from the start"
         moved, parted = set[str](), set[str]()
         rule = stepping(model, torch.optim.Adam(model.trainable.values(), _LEARNING_RATE))

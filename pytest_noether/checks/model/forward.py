@@ -76,10 +76,10 @@ def registered(lab: Lab) -> str:
         hint = "The optimizer is built before the first forward pass, and will not hold them. Build them in __init__."
         summary = f"{len(late)} parameters come into being during the forward pass"
         raise Violation(summary, found=late, names=late, hint=hint)
-    if _strangers(model, run):  # two passes in a row tell those that last from those that are made anew
+    if seen := _strangers(model, run):  # two passes in a row tell those that last from those that are made anew
         built: set[nn.Module] = set()
         with lab.restored():
-            first = _strangers(model, passes.traced_forward(model, passes.probe_batch(lab)))
+            first = _strangers(model, passes.traced_forward(model, passes.probe_batch(lab))) or seen
             with register_module_parameter_registration_hook(lambda layer, *_: built.add(layer)):
                 second = passes.traced_forward(model, passes.probe_batch(lab))
             _judge_strangers(first, _strangers(model, second), second, built - {*model.module.modules()})

@@ -26,7 +26,18 @@ def by_hand(m, x):
     return m.a(F.linear(x, m.w).tanh())
 
 
+def filled_at_first_call(m, x):
+    if not hasattr(m, "is_ready"):
+        m.is_ready = [nn.init.constant_(each, 0.1) is each for each in m.parameters()]
+    return m.a(x)
+
+
 CASES = {
+    "constant weights, from the first call on": fault(
+        "distinct_units",
+        config(net(filled_at_first_call, a=stack(linear(4, 8), nn.Tanh, linear(8, 3)))),
+        "the 8 units of a.0.weight",
+    ),
     "constant weights": fault(
         "distinct_units",
         config(net(a=stack(filled(4, 8, 0.1), nn.Tanh, filled(8, 3, 0.1)))),

@@ -1,9 +1,10 @@
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.checks.harness import fails, only_failure
+from tests.checks.harness import fails, only_failure, passes
 from tests.checks.model.cases import correct, doubt, each, fault
 from tests.checks.model.parts import mse
 from tests.checks.model_parts import (
@@ -149,3 +150,11 @@ def test_a_step_without_a_loss_has_a_forward_pass():
     assert "returns no loss" in fails(
         "trainer::finite_loss", config(lit(lambda m, x, y: m.log("loss", mse_step(m, x, y))))
     )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_fixed_filter_in_a_random_branch_is_no_fault(seed):
+    def blurs_at_times(m, x):
+        return m.a(x @ nn.Parameter(torch.eye(4) / 2) if m.training and torch.rand(()) < 0.5 else x)
+
+    passes("model::registered", config(net(blurs_at_times)) | {"seed": seed})
