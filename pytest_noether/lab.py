@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -313,6 +313,11 @@ class Lab:
         """
         with using(self.device), self._shared.restored(perturb_zeros=perturb_zeros, keeps_graph=keeps_graph) as model:
             yield model
+
+    def initial_values(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Those that `restored` gives these tensors of the model, without another copy. They must not be changed."""
+        saved = self._shared.initial.values
+        return {name: saved[each] if each in saved else each.detach().clone() for name, each in tensors.items()}
 
     def put_back(self) -> None:
         """Undo what a check has done to the shared model."""

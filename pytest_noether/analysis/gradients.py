@@ -20,7 +20,7 @@ from pytest_noether.recording import traits
 from pytest_noether.recording.ops import Op, tensors_in
 from pytest_noether.recording.passes import StepRecord, traced_step
 from pytest_noether.recording.updates import train
-from pytest_noether.recording.values import as_tensor, is_finite
+from pytest_noether.recording.values import as_tensor, is_finite, largest
 
 _NUDGE = 1e-3
 """How far a step moves a parameter: enough to wake zero-initialised layers, too little to diverge."""
@@ -94,7 +94,7 @@ def run_trial(lab: Lab, model: Trainable, patience: int = _PATIENCE) -> Trial:
         nonlocal deadline
         parameters, known = model.trainable, len(trial.active)
         for name, gradient in gradients.items():
-            size = float(gradient.abs().max()) if gradient.numel() else 1.0
+            size = largest(gradient) if gradient.numel() else 1.0
             trial.sizes[name] = max(trial.sizes.get(name, 0.0), size)
             if size:
                 trial.active[name] += 1

@@ -6,7 +6,7 @@ import operator
 import random
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
@@ -30,7 +30,7 @@ _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
 class _SavedTensor:
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self._data, self._values = tensor, tensor.data, tensor.detach().clone()
+        self.tensor, self._data, self.values = tensor, tensor.data, tensor.detach().clone()
         self._requires_grad = tensor.requires_grad
         self._version, self._rewind = tensor._version, version_rewinder(tensor)
         self._grad = None if tensor.grad is None else tensor.grad.clone()
@@ -38,14 +38,14 @@ class _SavedTensor:
 
     def _is_unchanged(self, *, quickly: bool) -> bool:
         """A write through `.data` leaves the version alone, so the values are compared too."""
-        now, saved = self._data, self._values
+        now, saved = self._data, self.values
         if self.tensor._version != self._version or now.layout != torch.strided:
             return False
-        return torch.equal(*self._glance) if quickly else torch.equal(now, saved)
+        return torch.equal(*self._glance) if quickly else torch.equal(*_as_words(now, saved))
 
     @cached_property
     def _glance(self) -> tuple[Tensor, Tensor]:
-        now, saved = self._data, self._values
+        now, saved = self._data, self.values
         if not isinstance(self.tensor, nn.Parameter) or now.numel() <= _LARGE or not now.is_contiguous():
             return now, saved
         stride = now.numel() // _GLANCE | 1
@@ -54,7 +54,7 @@ class _SavedTensor:
     def restore(self, *, quickly: bool, rewinding: bool) -> None:
         tensor = self.tensor
         if not self._is_unchanged(quickly=quickly):  # an expanded or a read-only tensor cannot be written to
-            self._data.copy_(self._values)
+            self._data.copy_(self.values)
             if rewinding:
                 self._rewind()
             self._version, self._rewind = tensor._version, version_rewinder(tensor)
@@ -105,6 +105,11 @@ class Snapshot:
         return _attributes(value)
 
     @property
+    def values(self) -> dict[Tensor, Tensor]:
+        """The saved copy of each tensor."""
+        return {each.tensor: each.values for each in self._tensors}
+
+    @property
     def version(self) -> int:
         """Grows when a saved tensor of floats is changed in place, after which the graphs that used it are spent."""
         return sum(each.tensor._version for each in self._tensors if each.tensor.is_floating_point())
@@ -121,6 +126,21 @@ class Snapshot:
             tensor.restore(quickly=quickly, rewinding=rewinding)
         for restore in self._others:
             restore()
+
+
+def _as_words(*tensors: Tensor) -> Sequence[Tensor]:
+    """Large tensors of floats are compared several times as fast so."""
+    fit = all(
+        type(each) is Tensor
+        and each.is_floating_point()
+        and each.is_contiguous()
+        and not each.is_neg()
+        and each.numel() > _LARGE
+        and not each.nbytes % 8
+        and not each.storage_offset()
+        for each in tensors
+    )
+    return [each.view(-1).view(torch.int64) for each in tensors] if fit else tensors
 
 
 def _attributes(value: Any) -> list[dict[str, Any]]:

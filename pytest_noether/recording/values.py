@@ -128,6 +128,14 @@ def is_finite(tensor: Tensor) -> bool:
     return cmath.isfinite(tensor.detach().sum().item()) or bool(tensor.isfinite().all())
 
 
+def largest(values: Tensor) -> float:
+    """In magnitude, and without a copy of what may be a model's largest matrix."""
+    if not values.numel():
+        return 0.0
+    low, high = (values.abs() if values.is_complex() else values).detach().aminmax()
+    return float(torch.maximum(-low, high))
+
+
 def is_binary(values: Tensor) -> bool:
     return bool(((values == 0) | (values == 1)).all())
 

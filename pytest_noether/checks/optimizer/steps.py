@@ -17,10 +17,13 @@ from pytest_noether.engine.findings import NotApplicable, Undecided, Violation, 
 from pytest_noether.engine.registry import check
 from pytest_noether.lab import Lab
 from pytest_noether.recording import passes
+from pytest_noether.recording.values import largest
 from pytest_noether.recording.weights import excerpts
 
 _PATIENCE, _PATIENCE_BY_HAND = 12, 130
 """Updates to wait for a move. A module that steps by hand may accumulate over 128 batches."""
+_AT_ONCE = 2**22
+"""Numbers that are compared, which bounds the memory."""
 _CLEAR_STEP = 16
 """A step of this many roundings of the largest weight cannot get lost."""
 _MOST_LOST = 0.5
@@ -29,8 +32,9 @@ _SUSPECT_DECAY, _SHRUNK, _STRAIGHT_DOWN = 0.5, 0.1, -0.7
 """Under a decay this large, weights at a tenth of their size must not step (by the cosine) straight towards zero."""
 
 
-def _largest(values: Tensor) -> float:
-    return float(values.detach().abs().max()) if values.numel() else 0.0
+def _largest_step(now: Tensor, start: Tensor) -> float:
+    parts = zip(now.detach().flatten().split(_AT_ONCE), start.flatten().split(_AT_ONCE), strict=True)
+    return largest(torch.tensor([largest(after - before) for after, before in parts], dtype=torch.float64))
 
 
 @check("optimizer", after=["optimizer::covers", "optimizer::precision"])
@@ -45,13 +49,13 @@ def updates(lab: Lab) -> str:
         raise (Undecided if trial.trainable else NotApplicable)("no parameter gets a gradient")
     with ready_to_update(lab, perturb_zeros=True) as model:  # any step shows on a weight of zero
         without_weight_decay(model)
-        start = {name: parameter.detach().clone() for name, parameter in model.trainable.items()}
+        start = lab.initial_values(model.trainable)
         due, rounding = _due_to_move(lab, start), torch.finfo(torch.float32).eps
         patience = lab.effort(_PATIENCE_BY_HAND if found.is_by_hand else _PATIENCE, 3)
         for count in updating(lab, model, range(patience)):
-            steps = {name: _largest(now - start[name]) for name, now in model.trainable.items() if name in start}
+            steps = {name: _largest_step(now, start[name]) for name, now in model.trainable.items() if name in start}
             still = [name for together in due if not any(map(steps.get, together)) for name in together]
-            moved = [name for name, step in steps.items() if not step <= rounding * _largest(start[name])]
+            moved = [name for name, step in steps.items() if not step <= rounding * largest(start[name])]
             if moved and not still:
                 return f"{len(moved)} of {len(start)} parameters moved in {count} updates"
     if found.is_by_hand and lab.is_heavy:
@@ -73,7 +77,7 @@ def _due_to_move(lab: Lab, weights: dict[str, Tensor]) -> list[list[str]]:
     trial, due = gradient_trial(lab), []
 
     def is_clear(name: str, learning_rate: float) -> bool:
-        rounding = torch.finfo(weights[name].dtype).eps * _largest(weights[name])
+        rounding = torch.finfo(weights[name].dtype).eps * largest(weights[name])
         return bool(weights[name].numel()) and learning_rate * min(trial.sizes[name], 1) > _CLEAR_STEP * rounding
 
     for optimizer in optimization(lab).optimizers:
@@ -96,6 +100,7 @@ def precision(lab: Lab) -> str:
     with ready_to_update(lab) as model:
         gradients = model.gradients(model.step(model.place(lab.batch())))
         reached = excerpts({name: gradients[name].to_dense() for name in halves if name in gradients})
+        del gradients  # the updates make their own
         steps = steps_taken(lab, model, range(lab.effort(_PATIENCE, 2)))
         dtype = model.trainable[halves[0]].dtype
     moved = torch.cat([torch.zeros(0), *(steps[name][each != 0] != 0 for name, each in reached.items())])
