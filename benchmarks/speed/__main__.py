@@ -16,10 +16,10 @@ from benchmarks.speed.measures import (
     tutorial,
     watch,
 )
-from benchmarks.speed.real_sizes import keys, large_samples, pretrained, reduced_depth
+from benchmarks.speed.real_sizes import busy, keys, large_samples, pretrained, reduced_depth
 
 _SMALL = (repository, watch, cold, script, tutorial, training, bare_loop)
-_LARGE = (pretrained, large_samples, keys, reduced_depth, large_model, scaling, interfaces)
+_LARGE = (pretrained, busy, large_samples, keys, reduced_depth, large_model, scaling, interfaces)
 MEASURES = {each.__name__: each for each in (*_SMALL, *_LARGE)}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.speed")

@@ -1,10 +1,14 @@
 """The measures of models and samples of real size."""
 
+import os
 import re
 import shutil
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import yaml
 
@@ -40,6 +44,23 @@ def pretrained(bench: Bench) -> Iterator[str]:
         yield f"{label}, against the first release: {faster(*bench.paired(*sides), 3)}"
 
 
+def busy(bench: Bench) -> Iterator[str]:
+    def seconds() -> float:
+        return bench.ours.run(folder, *PYTEST, "distilbert.yaml").seconds
+
+    folder = _folder(bench)
+    seconds()
+    alone = seconds()
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            beside = seconds()
+            with patch.dict(os.environ, GOMP_SPINCOUNT="300000"):  # OpenMP's own default
+                spinning = seconds()
+        finally:
+            neighbour.kill()
+    yield f"DistilBERT beside a busy process: {beside / alone:.1f} times as long; spinning, {spinning / alone:.1f}"
+
+
 def large_samples(bench: Bench) -> Iterator[str]:
     def check(shape: list[int], counts: list[int]) -> Usage:
         datasets = {
@@ -73,6 +94,8 @@ def keys(bench: Bench) -> Iterator[str]:
 
 def reduced_depth(bench: Bench) -> Iterator[str]:
     bench.ours.run(folder := _folder(bench), "python", "checkpoint.py", "checkpoint")
-    usage = bench.ours.run(folder, *PYTEST, "llama.yaml", "--noether-memory=16GB")
+    whole = "--noether-set=model.kind=tasks.pretrained"
+    for label, *options in (("with LoRA",), ("that all train", whole)):
+        usage = bench.ours.run(folder, *PYTEST, "llama.yaml", "--noether-memory=16GB", *options)
+        yield f"7B parameters {label}: {usage.seconds:.0f} s (target 120), {usage.megabytes / 1024:.1f} GB (target 8)"
     shutil.rmtree(folder / "checkpoint")
-    yield f"7B parameters with LoRA: {usage.seconds:.0f} s (target 120) and {usage.megabytes / 1024:.1f} GB (target 8)"

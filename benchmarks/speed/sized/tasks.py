@@ -28,12 +28,16 @@ def sequences(count, length):
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
-def with_lora(name, dtype="auto"):
-    import peft
+def pretrained(name, dtype="auto"):
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=8))
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+
+
+def with_lora(name, dtype="auto"):
+    import peft
+
+    return peft.get_peft_model(pretrained(name, dtype), peft.LoraConfig(task_type="CAUSAL_LM", r=8))
 
 
 def small_convolution(axes, channels):
