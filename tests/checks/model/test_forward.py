@@ -155,6 +155,6 @@ def test_a_step_without_a_loss_has_a_forward_pass():
 @pytest.mark.parametrize("seed", range(8))
 def test_a_fixed_filter_in_a_random_branch_is_no_fault(seed):
     def blurs_at_times(m, x):
-        return m.a(x @ nn.Parameter(torch.eye(4) / 2) if m.training and torch.rand(()) < 0.5 else x)
+        return m.a(x @ nn.Parameter(torch.eye(4).to(x) / 2) if m.training and torch.rand(()) < 0.5 else x)
 
     passes("model::registered", config(net(blurs_at_times)) | {"seed": seed})
