@@ -161,7 +161,8 @@ def _watch(project: dict[str, Any], scratch: Path) -> None:
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
     """Once only: Ctrl-C reaches this process from the terminal, and again from its parent."""
-    if frame and any(frame.f_code is getattr(each, "__code__", None) for each in gc.callbacks):
+    callbacks = [getattr(each, "__code__", None) for each in gc.callbacks]
+    if frame and (frame.f_code in callbacks or frame.f_code.co_name == "__del__"):
         threading.Timer(0.01, os.kill, (os.getpid(), number)).start()  # there, Python would print it and go on
         return
     for each in (signal.SIGINT, signal.SIGTERM):

@@ -20,7 +20,8 @@ from pytest_noether.plugin.watch import round as watch_round
 from pytest_noether.plugin.watch.round import Journal
 from pytest_noether.plugin.watch.start import command_for
 
-_ALWAYS_NEEDED = ("torch", "pytest_noether.checks", "pytest_noether.engine.runner")
+_ALWAYS_NEEDED = ("torch", "torch._dynamo", "pytest_noether.checks", "pytest_noether.engine.script_runner")
+"""Optimizers import the second, which a round does not get to see if it is a script that makes them."""
 _SECONDS_TO_END = 3
 
 
