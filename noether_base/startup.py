@@ -30,14 +30,14 @@ def yielding_threads() -> Iterator[None]:
 
     By default they spin for milliseconds, and one other busy process then makes small batches ten times as slow.
     """
-    is_stated = any(name in os.environ for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"))
-    if not is_stated:
-        os.environ["GOMP_SPINCOUNT"] = "1000"
+    if "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ:
+        yield
+        return
+    os.environ["GOMP_SPINCOUNT"] = "1000"
     try:
         yield
     finally:
-        if not is_stated:
-            os.environ.pop("GOMP_SPINCOUNT", None)
+        os.environ.pop("GOMP_SPINCOUNT", None)
 
 
 def quick_exit() -> None:

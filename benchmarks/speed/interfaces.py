@@ -35,7 +35,7 @@ def _of_size(bench: Bench, size: str) -> Iterator[str]:
     folder = shutil.copytree(Path(__file__).parent / "topics", bench.scratch / f"topics_{size}")
 
     def seconds(command: tuple[object, ...]) -> float:
-        return median(bench.ours.run(folder, *map(str, command)).seconds for _ in range(bench.repeats))
+        return median(bench.ours.run(folder, *command).seconds for _ in range(bench.repeats))
 
     bench.ours.run(folder, *PYTEST, "script.yaml")  # fills the caches
     unit = seconds(("python", "script.py", 1, _UPDATES))

@@ -104,9 +104,9 @@ def gap(one: Tensor, other: Tensor) -> float:
     if torch.equal(one, other):
         return 0.0
     one, other = one.detach().double(), other.detach().double()
-    scales = [float(each.abs().max()) for each in (one, other)]
+    scales = [largest(one), largest(other)]
     if all(scale < _FILL for scale in scales):  # then there is no NaN either, and a fifth of the work will do
-        return float((one - other).abs_().max()) / max(*scales, 1e-30)
+        return largest(one - other) / max(*scales, 1e-30)
     return float(differences(one, other).max())
 
 

@@ -49,17 +49,28 @@ class Loader:
 
         Workers hold copies of the dataset, so they start again when it has been changed, unless they serve one pass.
         """
-        workers, quick_changes = self.workers, 0
+        workers = self.workers
         # Elsewhere workers are spawned, which asks of the user's code that it can be pickled and imported again.
         if workers is None and sys.platform == "linux":
             workers = yield from self._trial(reader, requests, expected)
-        files = _files_being_read()
-        while workers:
-            changes, served = Changes(None if is_one_pass else reader.dataset), 0
+        if not workers:
+            yield from map(reader.__getitem__, requests)
+        elif is_one_pass:
+            yield from self._from_workers(reader, requests, workers)
+        else:
+            yield from self._following_changes(reader, requests, workers)
+
+    def _following_changes(
+        self, reader: BatchReader, requests: Iterator[Request], workers: int
+    ) -> Generator[Loaded, None, None]:
+        files, quick_changes = _files_being_read(), 0
+        while True:
+            changes, served = Changes(reader.dataset), 0
             asked, requests = tee(requests)  # the second keeps those that have not been answered
             with closing(self._from_workers(reader, asked, workers)) as answers:
-                for served, loaded in enumerate(answers, 1):  # noqa: B007
+                for loaded in answers:
                     next(requests)
+                    served += 1
                     yield loaded
                     if changes:
                         break
@@ -68,8 +79,8 @@ class Loader:
             quick_changes = quick_changes + 1 if served < _TRIAL_BATCHES else 0
             # New workers would repeat the draws of its generator, or share the offset of a file.
             if quick_changes == _MOST_QUICK_CHANGES or changes.has_generator or _files_being_read() - files:
-                logger.info("the dataset has been changed, which its workers do not see, so this process reads it")
                 break
+        logger.info("the dataset has been changed, which its workers do not see, so this process reads it")
         yield from map(reader.__getitem__, requests)
 
     def _from_workers(

@@ -14,7 +14,7 @@ from pytest_noether.engine.findings import NotApplicable, Undecided, Violation, 
 from pytest_noether.engine.registry import check
 from pytest_noether.lab import Lab
 from pytest_noether.recording import passes
-from pytest_noether.recording.values import gap
+from pytest_noether.recording.values import gap, largest
 from pytest_noether.recording.weights import learning_rates, set_learning_rates
 
 _SLOWDOWN = 1e-9
@@ -64,7 +64,7 @@ def group_rates(lab: Lab) -> str:
 
 
 def _largest(steps: dict[str, Tensor], names: list[str]) -> float:
-    return max((float(steps[name].abs().max()) for name in names if name in steps and steps[name].numel()), default=0.0)
+    return max((largest(steps[name]) for name in names if name in steps), default=0.0)
 
 
 def _slowed_steps(lab: Lab, position: int, number: int, *, at_first_only: bool = False) -> dict[str, Tensor]:

@@ -119,8 +119,8 @@ def gradient_coverage(lab: Lab) -> str:
     if trial.bad_gradients:
         summary = f"the loss is finite, but the gradients of {len(trial.bad_gradients)} parameters are not"
         raise Violation(summary, found=[*trial.origin, *trial.bad_gradients], at=model.loss_key)
-    # An empty parameter only tells a module its device.
     parameters = model.trainable
+    # An empty parameter only tells a module its device.
     idle = [name for name in trial.trainable if not trial.active[name] and parameters[name].numel()]
     if idle and model.owns_optimizers:  # what no optimizer holds, such as an averaged copy, is not meant to train
         held = losses.held_by(model.optimizers)
